@@ -1,0 +1,3 @@
+#pragma once
+
+#define FUSIUM_API __attribute__((visibility("default")))

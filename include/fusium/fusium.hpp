@@ -1,0 +1,9 @@
+// The one header that programs include.
+#pragma once
+
+#include <fusium/device.hpp>
+#include <fusium/error.hpp>
+#include <fusium/graph.hpp>
+#include <fusium/options.hpp>
+#include <fusium/plan.hpp>
+#include <fusium/tensor.hpp>

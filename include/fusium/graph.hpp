@@ -1,0 +1,73 @@
+#pragma once
+
+#include <fusium/device.hpp>
+#include <fusium/export.hpp>
+#include <fusium/options.hpp>
+#include <fusium/plan.hpp>
+#include <fusium/tensor.hpp>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fusium {
+
+/// Which engines `build` tries. By default: all of the device's but "reference", fastest first.
+struct BuildOptions {
+  std::string engine{};                ///< Only this one.
+  std::vector<std::string> prefer{};   ///< These first, in this order.
+  std::vector<std::string> disable{};  ///< Never these.
+};
+
+/// What one engine says to one node.
+struct EngineAnswer {
+  std::string node;
+  std::string_view engine;
+  bool accepted = false;
+  std::string reason;  ///< Why not, if it was not accepted.
+};
+
+FUSIUM_API std::string to_string(const EngineAnswer& answer);
+
+/// The names of a device's engines, in order of priority.
+FUSIUM_API std::vector<std::string_view> engines(const Device& device);
+
+struct SdpaResult {
+  Tensor o;    ///< (..., Hq, Lq, Dv), laid out like Q.
+  Tensor lse;  ///< (..., Hq, Lq) in f32: the natural log of each row's sum of exponentials.
+};
+
+namespace detail {
+struct GraphState;
+}
+
+/// Operations on tensors of fixed shapes. Each method checks its arguments at once.
+class FUSIUM_API Graph {
+ public:
+  Graph();
+  Graph(Graph&&) noexcept;
+  Graph& operator=(Graph&&) noexcept;
+  ~Graph();
+
+  Tensor input(std::string name, const TensorDesc& desc);
+
+  /// softmax(scale * Q K^T) V, for Q (..., Hq, Lq, D), K (..., Hkv, Lkv, D) and V (..., Hkv, Lkv, Dv).
+  SdpaResult sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options = {});
+
+  /// Marks a result as one that the caller binds. What no output depends on is not computed.
+  void output(const Tensor& tensor);
+  /// The same, with a type, strides and alignment of the caller's choice. The shape must be the inferred one.
+  void output(const Tensor& tensor, const TensorDesc& desc);
+
+  /// Every engine's answer for every step, in the order in which `build` asks them. Compiles nothing.
+  [[nodiscard]] std::vector<EngineAnswer> explain(const Device& device, const BuildOptions& options = {}) const;
+  [[nodiscard]] Plan build(const Device& device, const BuildOptions& options = {}) const;
+
+ private:
+  [[nodiscard]] detail::Value& own(const Tensor& tensor) const;
+  [[nodiscard]] Tensor handle(const detail::Value& value) const;
+
+  std::unique_ptr<detail::GraphState> state_;
+};
+
+}  // namespace fusium

@@ -1,0 +1,16 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_link_libraries(_native PRIVATE fusium_objects dlpack::dlpack)
+# A development build puts the module beside the package's sources, so that python/ can be imported as it is.
+if(SKBUILD)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN)
+  install(TARGETS _native DESTINATION fusium)
+  fusium_install_highway(fusium)
+else()
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/fusium)
+endif()

@@ -1,0 +1,37 @@
+// A Python array's memory, by DLPack.
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
+
+#include <fusium/fusium.hpp>
+
+namespace fusium::python {
+
+namespace nb = nanobind;
+
+class Array {
+ public:
+  /// `name` is for errors. The object must outlive this.
+  Array(std::string_view name, nb::handle object);
+
+  [[nodiscard]] const TensorDesc& desc() const { return desc_; }
+  [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] bool writable() const { return writable_; }
+  /// With at most `threads`, if it is the CPU.
+  [[nodiscard]] Device device(int threads = 1) const;
+  /// The stream that the array's framework is working on.
+  [[nodiscard]] Stream stream() const;
+
+ private:
+  void describe(std::string_view name, const DLTensor& tensor);
+
+  const DLPackExchangeAPI* api_ = nullptr;
+  nb::object capsule_;
+  TensorDesc desc_;
+  void* data_ = nullptr;
+  DLDevice device_{};
+  bool writable_ = true;
+};
+
+}  // namespace fusium::python

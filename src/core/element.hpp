@@ -1,0 +1,14 @@
+// Single elements on the host, for code that need not be fast.
+#pragma once
+
+#include <fusium/tensor.hpp>
+
+#include "core/portable/prelude.hpp"
+
+namespace fusium {
+
+double load_element(const void* data, DType dtype, i64 index);
+/// Rounds to nearest, ties to even.
+void store_element(void* data, DType dtype, i64 index, double value);
+
+}  // namespace fusium

@@ -1,0 +1,95 @@
+// The register tile that every matrix product on the CPU is made of.
+#if defined(FUSIUM_CPU_MICROKERNEL_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef FUSIUM_CPU_MICROKERNEL_INL
+#undef FUSIUM_CPU_MICROKERNEL_INL
+#else
+#define FUSIUM_CPU_MICROKERNEL_INL
+#endif
+
+#include "cpu/simd-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace fusium::cpu::HWY_NAMESPACE {
+
+/// Three quarters of the registers accumulate; the rest hold one step's operands.
+constexpr int kAccumulators = HWY_REGISTERS * 3 / 4;
+constexpr int kMaxVectors = 3;
+
+/// The most rows that a tile of kVectors may have. More than 12 would run out of address registers.
+template <int kVectors>
+constexpr int kMaxRows = lesser(kAccumulators / kVectors, 12);
+
+/// Whether the processor multiplies pairs of bf16 at the rate of single floats.
+constexpr bool kHasPairs = HWY_NATIVE_DOT_BF16;
+
+/// How the 32 bits of an operand are read. Pairs of bf16, two steps of the sum with the first in the low half, travel in
+/// floats' clothing, so that the code that moves operands serves both.
+enum class Words32 : u8 { floats, pairs };
+
+template <Words32 kKind>
+HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  if constexpr (kKind == Words32::floats) {
+    return hn::MulAdd(a, b, sum);
+  } else {
+    static_assert(kKind != Words32::pairs || kHasPairs);
+    const hn::Repartition<bf16, Floats> halves;
+    Vec unused = hn::Zero(kF);  // The native instruction needs no second sum.
+    return hn::ReorderWidenMulAccumulate(kF, hn::BitCast(halves, a), hn::BitCast(halves, b), sum, unused);
+  }
+}
+
+/// Rounds two vectors to bf16 and joins them lane by lane. A NaN that has a full payload may become zero.
+HWY_INLINE Vec make_pairs(Vec first, Vec second) {
+  const auto half_ulp = hn::Set(kU, 0x8000);
+  const auto low = hn::ShiftRight<16>(hn::Add(hn::BitCast(kU, first), half_ulp));
+  return hn::BitCast(kF, hn::OrAnd(low, hn::Add(hn::BitCast(kU, second), half_ulp), hn::Set(kU, 0xffff0000)));
+}
+
+template <int kRows, int kVectors, Words32 kKind = Words32::floats>
+struct Tile {
+  Vec sums[kRows][kVectors];
+
+  HWY_INLINE Tile() {
+    for_each([&](int row, int vector) FUSIUM_LAMBDA { sums[row][vector] = hn::Zero(kF); });
+  }
+
+  template <class Body>
+  HWY_INLINE void for_each(const Body& body) const {
+    FUSIUM_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      FUSIUM_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) body(row, vector);
+    }
+  }
+
+  /// Adds, for each step s, a[row * a_row + s * a_step] times the vectors from b[s * b_step] on.
+  template <class B>
+  HWY_INLINE void accumulate(const float* a, i64 a_row, i64 a_step, const B* b, i64 b_step, int steps) {
+#pragma GCC unroll 4
+    for (int step = 0; step < steps; ++step, a += a_step, b += b_step) {
+      Vec columns[kVectors];
+      FUSIUM_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) columns[vector] = load(b + vector * kLanes);
+      FUSIUM_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vec scalar = splat(a[row * a_row]);
+        FUSIUM_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+          sums[row][vector] = multiply_add<kKind>(scalar, columns[vector], sums[row][vector]);
+        }
+      }
+    }
+  }
+};
+
+/// Covers [begin, end) with calls of body<size>(first): as many as fit of kSize, and then of smaller powers of two.
+template <int kSize, class Body>
+HWY_INLINE void cover(int begin, int end, const Body& body) {
+  for (; begin + kSize <= end; begin += kSize) body.template operator()<kSize>(begin);
+  if constexpr (kSize > 1) cover<(kSize > 4 ? 4 : kSize > 2 ? 2 : 1)>(begin, end, body);
+}
+
+}  // namespace fusium::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,11 @@
+// For each operation: whether the simd engine takes a problem, and the step that runs one that it took.
+#pragma once
+
+#include "core/engine.hpp"
+
+namespace fusium::cpu {
+
+Refusal check(const SdpaProblem& problem);
+std::unique_ptr<Step> prepare(const SdpaProblem& problem, int threads);
+
+}  // namespace fusium::cpu

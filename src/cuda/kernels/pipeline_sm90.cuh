@@ -1,0 +1,78 @@
+// How the warps of a specialized block wait for each other.
+#pragma once
+
+#include "cuda/kernels/ptx_sm90.cuh"
+
+namespace fusium::cuda {
+
+/// One side's place in a ring of kStages buffers, which one thread fills and several warps drain. Producer and consumers
+/// each have a copy, and step through the same sequence.
+template <int kStages>
+class Ring {
+ public:
+  static constexpr int kBarrierBytes = kStages * 16;
+
+  FUSIUM_DEVICE explicit Ring(u32 barriers) : barriers_(barriers) {}
+
+  /// By one thread, before the block synchronizes.
+  FUSIUM_DEVICE void init(int consumer_warps) const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      Barrier{barriers_ + 16 * stage}.init(1);
+      Barrier{barriers_ + 16 * stage + 8}.init(consumer_warps);
+    }
+    publish_barriers();
+  }
+
+  /// This ring, at the place that `other` has in its own.
+  FUSIUM_DEVICE Ring at(Ring other) const {
+    other.barriers_ = barriers_;
+    return other;
+  }
+
+  FUSIUM_DEVICE int stage() const { return kStages == 1 ? 0 : stage_; }
+  FUSIUM_DEVICE Barrier full() const { return {barriers_ + 16 * stage()}; }
+  FUSIUM_DEVICE Barrier empty() const { return {barriers_ + 16 * stage() + 8}; }
+
+  FUSIUM_DEVICE void advance() {
+    if (kStages == 1 || ++stage_ == kStages) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+  FUSIUM_DEVICE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
+  FUSIUM_DEVICE void wait_until_full() const { full().wait(parity_); }
+
+  /// By a whole consumer warp, once it has done with the stage. Moves on to the next.
+  FUSIUM_DEVICE void release() {
+    if (elect_one()) empty().arrive();
+    advance();
+  }
+
+ private:
+  u32 barriers_;
+  int stage_ = 0;
+  u32 parity_ = 0;
+};
+
+/// Has warpgroups issue their products in rotation. Left alone they fall into step, and then all want the tensor cores
+/// at one moment and the other units at the next. Uses named barriers 1 to `count`.
+class Turns {
+ public:
+  FUSIUM_DEVICE Turns(int warpgroup, int count) : mine_(1 + warpgroup), next_(warpgroup + 1 == count ? 1 : 2 + warpgroup) {
+    if (next_ == 1) pass();
+  }
+
+  FUSIUM_DEVICE void take() const {
+    if (mine_ != next_) named_barrier_wait(mine_, 256);
+  }
+  FUSIUM_DEVICE void pass() const {
+    if (mine_ != next_) named_barrier_arrive(next_, 256);
+  }
+
+ private:
+  int mine_;
+  int next_;
+};
+
+}  // namespace fusium::cuda

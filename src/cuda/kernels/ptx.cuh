@@ -1,0 +1,81 @@
+// Instructions of every supported GPU. Shared memory is addressed by 32-bit offsets throughout.
+#pragma once
+
+#include "core/portable/prelude.hpp"
+
+#define FUSIUM_DEVICE __device__ __forceinline__
+
+namespace fusium::cuda {
+
+constexpr u32 kWholeWarp = 0xffffffff;
+
+FUSIUM_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+
+FUSIUM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+/// Tells the compiler that all lanes hold the same value, so that it may use uniform registers and plain branches.
+FUSIUM_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+FUSIUM_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
+
+/// The start of dynamic shared memory, which is aligned for swizzled tiles.
+FUSIUM_DEVICE u32 shared_base() {
+  extern __shared__ __align__(1024) u8 shared_memory[];
+  return static_cast<u32>(__cvta_generic_to_shared(shared_memory));
+}
+
+template <class T>
+FUSIUM_DEVICE T& shared_at(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// Lets the next kernel in the stream start its own set-up, and waits until the previous one's writes are visible.
+FUSIUM_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FUSIUM_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FUSIUM_DEVICE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Starts a copy of 16 bytes, of which those past `valid_bytes` are zeros and are not read.
+FUSIUM_DEVICE void copy_async(u32 target, const void* source, int valid_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes) : "memory");
+}
+
+FUSIUM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for this thread's groups of copies, all but the newest kPending.
+template <int kPending>
+FUSIUM_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Loads four matrices of 8 rows by 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool kTransposed = false>
+FUSIUM_DEVICE void load_matrices(u32* r, u32 row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+}  // namespace fusium::cuda

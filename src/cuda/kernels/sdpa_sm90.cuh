@@ -1,0 +1,312 @@
+// Attention's forward pass on Hopper, in 16-bit types.
+//
+// A persistent block has one producer warpgroup, in which one warp each loads Q, K and V by TMA, and consumer
+// warpgroups of 64 query rows each. A consumer alternates between a turn on the tensor cores, in which it adds the last
+// tile's P V and computes the next tile's Q K^T, and that tile's softmax, which hides behind the others' turns. The next
+// tile may belong to the next piece of work, so the tensor cores do not drain between pieces.
+//
+// A consumer thread holds keys / 2 scores, keys / 4 packed weights and v_dim / 2 outputs, and perhaps head_dim / 4 words
+// of Q. It may have 232 registers if there are two consumers, and 160 if there are three.
+#pragma once
+
+#include "cuda/kernels/pipeline_sm90.cuh"
+#include "cuda/kernels/sdpa_epilogue.cuh"
+#include "cuda/kernels/sdpa_sm90_config.hpp"
+#include "cuda/kernels/sdpa_softmax.cuh"
+#include "cuda/kernels/tile_sm90.cuh"
+
+namespace fusium::cuda {
+
+template <class T, class Out, SdpaSm90Config C>
+class SdpaSm90 {
+ public:
+  using Params = SdpaSm90Params;
+  static constexpr int kMaxThreads = 128 * (1 + C.warpgroups);
+  static constexpr int kMinBlocks = 1;
+
+  static FUSIUM_DEVICE void run(const Params& p) {
+    const int warp = warp_index();
+    if (warp == 0 && elect_one()) {
+      prefetch_map(p.q.map);
+      for (int consumer = 0; consumer < C.warpgroups; ++consumer) q_ring(consumer).init(4);
+    } else if ((warp == 1 || warp == 2) && elect_one()) {
+      prefetch_map(warp == 1 ? p.k.map : p.v.map);
+      kv_ring(warp - 1).init(4 * consumers());
+    }
+    __syncthreads();
+
+    if (warp < 4) {
+      release_registers<kProducerRegisters>();
+      if (!elect_one()) return;
+      if (warp == 0) produce_q(p);
+      if (warp == 1) produce_kv<KTile>(p, p.k, kv_ring(0), k_tile);
+      if (warp == 2) produce_kv<VTile>(p, p.v, kv_ring(1), v_tile);
+    } else {
+      claim_registers<kConsumerRegisters>();
+      Consumer(p, warp - 4).run();
+    }
+  }
+
+ private:
+  static constexpr int kKeys = C.keys;
+  static constexpr int kProducerRegisters = C.warpgroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = C.warpgroups == 2 ? 232 : C.warpgroups == 3 ? 160 : 112;
+
+  using QTile = SwizzledTile<T, 64, C.head_dim>;
+  using KTile = SwizzledTile<T, kKeys, C.head_dim>;
+  using VTile = SwizzledTile<T, kKeys, C.v_dim>;
+  using OTile = SwizzledTile<T, 16, C.v_dim>;
+  using QRing = Ring<C.q_stages>;
+  using KvRing = Ring<C.kv_stages>;
+  using Softmax = OnlineSoftmax<T, kKeys>;
+
+  static constexpr int kKOffset = C.k_offset();
+  static constexpr int kVOffset = C.v_offset();
+  static constexpr int kOOffset = C.o_offset();
+  static constexpr int kWorkOffset = C.work_offset();
+  static constexpr int kBarrierOffset = C.barrier_offset();
+
+  static FUSIUM_DEVICE int consumers() { return static_cast<int>(blockDim.x / 128) - 1; }
+
+  static FUSIUM_DEVICE QTile q_tile(int consumer, int stage) {
+    return {shared_base() + (consumer * C.q_stages + stage) * QTile::kBytes};
+  }
+  static FUSIUM_DEVICE KTile k_tile(int stage) { return {shared_base() + kKOffset + stage * KTile::kBytes}; }
+  static FUSIUM_DEVICE VTile v_tile(int stage) { return {shared_base() + kVOffset + stage * VTile::kBytes}; }
+  static FUSIUM_DEVICE OTile o_tile(int warp) { return {shared_base() + kOOffset + warp * OTile::kBytes}; }
+  static FUSIUM_DEVICE SdpaWork& work_slot(int consumer, int stage) {
+    return shared_at<SdpaWork>(shared_base() + kWorkOffset + (consumer * C.q_stages + stage) * sizeof(SdpaWork));
+  }
+  static FUSIUM_DEVICE KvRing kv_ring(int which) {
+    return KvRing(shared_base() + kBarrierOffset + which * KvRing::kBarrierBytes);
+  }
+  static FUSIUM_DEVICE QRing q_ring(int consumer) {
+    return QRing(shared_base() + kBarrierOffset + 2 * KvRing::kBarrierBytes + consumer * QRing::kBarrierBytes);
+  }
+
+  /// Calls body(work) for each piece of this block's work. There is at least one.
+  template <class Body>
+  static FUSIUM_DEVICE void for_each_work(const SdpaSchedule& schedule, Body body) {
+    const auto index = [](int round) { return SdpaSchedule::index_of(round, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x)); };
+    for (int round = 0; index(round) < schedule.count(); ++round) {
+      SdpaWork work = schedule.at(index(round));
+      work.last = index(round + 1) >= schedule.count();
+      if (round == 0) wait_for_previous_kernel();  // Consumers touch global memory only after a load has arrived.
+      body(work);
+    }
+  }
+
+  static FUSIUM_DEVICE void produce_q(const Params& p) {
+    QRing position(0);
+    for_each_work(p.schedule, [&](const SdpaWork& work) {
+      const int head = work.kv_head * p.q.head;
+      const int batch = work.batch * p.q.batch;
+      const auto row_of = [&](int consumer) { return p.schedule.position_of(work.row + 64 * consumer); };
+      if constexpr (C.q_stages == 1 && !C.q_in_registers) {  // The buffer comes free only just before it is needed.
+        for (int consumer = 0; consumer < consumers(); ++consumer) {
+          for (int i = 0; i < QTile::kPanels; ++i) tma_prefetch(p.q.map, 64 * i, work.member, row_of(consumer), head, batch);
+        }
+      }
+      for (int consumer = 0; consumer < consumers(); ++consumer) {
+        const QRing ring = q_ring(consumer).at(position);
+        ring.wait_until_empty();
+        work_slot(consumer, ring.stage()) = work;
+        ring.full().arrive_expecting(QTile::kBytes);
+        for (int i = 0; i < QTile::kPanels; ++i) {
+          tma_load(q_tile(consumer, ring.stage()).panel(i), ring.full(), p.q.map, 64 * i, work.member, row_of(consumer), head, batch);
+        }
+      }
+      position.advance();
+    });
+  }
+
+  template <class Tile>
+  static FUSIUM_DEVICE void produce_kv(const Params& p, const HeadMap& source, KvRing ring, Tile (*tile)(int)) {
+    for_each_work(p.schedule, [&](const SdpaWork& work) {
+      for (int key = work.key_begin; key < work.key_end; key += kKeys) {
+        ring.wait_until_empty();
+        ring.full().arrive_expecting(Tile::kBytes);
+        for (int i = 0; i < Tile::kPanels; ++i) {
+          tma_load(tile(ring.stage()).panel(i), ring.full(), source.map, 64 * i, key, work.kv_head * source.head, work.batch * source.batch);
+        }
+        ring.advance();
+      }
+    });
+  }
+
+  class Consumer {
+   public:
+    FUSIUM_DEVICE Consumer(const Params& p, int warp)
+        : p_(p), warp_(warp), q_ring_(q_ring(warp / 4)), k_ring_(kv_ring(0)), v_ring_(kv_ring(1)), turns_(warp / 4, (C.experiment & 1) ? 1 + warp / 4 : consumers()) {}
+
+    FUSIUM_DEVICE void run() {
+      SdpaWork work = take_work();
+      k_ring_.wait_until_full();
+      take();
+      issue_scores();
+      pass();
+      finish_scores();
+
+      for (;;) {
+        const bool first = attend(work);
+        v_ring_.wait_until_full();
+        if (work.last != 0) {
+          take();
+          issue_outputs(first);
+          pass();
+          finish_outputs<0>();
+          store(work);
+          break;
+        }
+        SdpaWork next;
+        if constexpr (C.q_in_registers) next = take_work();
+        take();
+        issue_outputs(first);
+        if constexpr (!C.q_in_registers) next = take_work();
+        k_ring_.wait_until_full();
+        issue_scores();
+        pass();
+        finish_outputs<1>();
+        store(work);
+        finish_scores();
+        work = next;
+      }
+      if constexpr (C.store == SdpaStore::staged) wait_for_stores<0>();
+    }
+
+   private:
+    FUSIUM_DEVICE void take() { if constexpr (!(C.experiment & 1)) turns_.take(); }
+    FUSIUM_DEVICE void pass() { if constexpr (!(C.experiment & 1)) turns_.pass(); }
+
+    /// From the first tile's scores to the last tile's weights. Returns whether those were the same tile.
+    FUSIUM_DEVICE bool attend(const SdpaWork& work) {
+      const StripMask mask(p_.schedule, work.row + 16 * warp_);
+      softmax_.reset();
+      bool first = true;
+      for (int key = work.key_begin;; key += kKeys) {
+        const bool last = key + kKeys >= work.key_end;
+        if (last && !C.q_in_registers) q_ring_.release();
+        softmax_.add_tile(s_, weights_, o_, key, first, mask, p_.schedule, p_.scale);
+        if (last) return first;
+
+        v_ring_.wait_until_full();
+        k_ring_.wait_until_full();
+        take();
+        issue_outputs(first);
+        if constexpr (C.experiment & 2) pass();
+        issue_scores();
+        if constexpr (!(C.experiment & 2)) pass();
+        finish_outputs<1>();
+        finish_scores();
+        first = false;
+      }
+    }
+
+    FUSIUM_DEVICE SdpaWork take_work() {
+      q_ring_.wait_until_full();
+      SdpaWork work = work_slot(warp_ / 4, q_ring_.stage());
+      work.row = uniform(work.row);
+      work.key_begin = uniform(work.key_begin);
+      work.key_end = uniform(work.key_end);
+      work.last = uniform(work.last);
+      if constexpr (C.q_in_registers) {
+        const QTile tile = q_tile(warp_ / 4, q_ring_.stage());
+        FUSIUM_UNROLL
+        for (int step = 0; step < C.head_dim / 16; ++step) {
+          load_matrices(q_ + 4 * step, tile.chunk(16 * (warp_ % 4) + lane_index() % 16, 2 * step + lane_index() / 16));
+        }
+        pin(q_);
+        __syncwarp();
+        q_ring_.release();
+      }
+      return work;
+    }
+
+    FUSIUM_DEVICE void issue_scores() {
+      const KTile k = k_tile(k_ring_.stage());
+      begin_products();
+      FUSIUM_UNROLL
+      for (int step = 0; step < C.head_dim / 16; ++step) {
+        if constexpr (C.q_in_registers) {
+          Wgmma<T, kKeys>::template run<Major::k>(s_, q_ + 4 * step, k.k_major(step), step > 0);
+        } else {
+          const QTile q = q_tile(warp_ / 4, q_ring_.stage());
+          Wgmma<T, kKeys>::template run<Major::k, Major::k>(s_, q.k_major(step), k.k_major(step), step > 0);
+        }
+      }
+      commit_products();
+    }
+
+    FUSIUM_DEVICE void finish_scores() {
+      wait_for_products<0>();
+      pin(s_);
+      k_ring_.release();
+    }
+
+    FUSIUM_DEVICE void issue_outputs(bool first) {
+      const VTile v = v_tile(v_ring_.stage());
+      pin(weights_);
+      pin(o_);
+      begin_products();
+      FUSIUM_UNROLL
+      for (int step = 0; step < kKeys / 16; ++step) {
+        Wgmma<T, C.v_dim>::template run<Major::mn>(o_, weights_ + 4 * step, v.mn_major(step), step > 0 || !first);
+      }
+      commit_products();
+    }
+
+    template <int kPending>
+    FUSIUM_DEVICE void finish_outputs() {
+      wait_for_products<kPending>();
+      pin(o_);
+      v_ring_.release();
+    }
+
+    FUSIUM_DEVICE void store(const SdpaWork& work) {
+      const int first = work.row + 16 * warp_;
+      if (first < 0 || first >= p_.schedule.packed_rows()) return;
+      softmax_.normalize(o_);
+      if constexpr (C.store == SdpaStore::staged) store_staged(o_, work, first);
+      store_strip<Out, C.store>(o_, softmax_, p_.output, p_.schedule, work, first, p_.scale);
+    }
+
+    /// Each warp has a tile of its own, so no barrier is needed. Lane 0 owns the copies.
+    FUSIUM_DEVICE void store_staged(const float (&o)[C.v_dim / 2], const SdpaWork& work, int first) {
+      const OTile tile = o_tile(warp_);
+      wait_for_stores<0>();
+      __syncwarp();
+      FUSIUM_UNROLL
+      for (int i = 0; i < C.v_dim / 2; i += 8) {
+        u32 r[4] = {};
+        FUSIUM_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          if (i + 2 * j < C.v_dim / 2) r[j] = pack<Out>(o[i + 2 * j], o[i + 2 * j + 1]);
+        }
+        store_matrices(tile.chunk(lane_index() % 16, i / 4 + lane_index() / 16), r);
+      }
+      fence_async_proxy();
+      __syncwarp();
+      if (elect_one()) {
+        for (int i = 0; i < OTile::kPanels; ++i) {
+          tma_store(tile.panel(i), p_.o.map, 64 * i, work.member + p_.schedule.member_of(first), p_.schedule.position_of(first),
+                    work.kv_head, work.batch);
+        }
+        commit_stores();
+      }
+    }
+
+    const Params& p_;
+    int warp_;  ///< Among the consumers' warps.
+    QRing q_ring_;
+    KvRing k_ring_;
+    KvRing v_ring_;
+    Turns turns_;
+    Softmax softmax_;
+    u32 q_[C.q_in_registers ? C.head_dim / 4 : 1];
+    float s_[kKeys / 2];
+    typename Softmax::Weights weights_;
+    float o_[C.v_dim / 2];
+  };
+};
+
+}  // namespace fusium::cuda

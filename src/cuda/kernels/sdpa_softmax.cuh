@@ -1,0 +1,173 @@
+// The online softmax of one warp's 16 query rows, for both GPU engines.
+#pragma once
+
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/sdpa_schedule.hpp"
+
+namespace fusium::cuda {
+
+/// Which keys the 16 rows from packed row `first` on may see. Rows outside the tensor see none.
+struct StripMask {
+  int all_see;  ///< Every row sees the keys before this one.
+  int any_sees;  ///< No row sees this key or a later one.
+  int first;
+
+  FUSIUM_DEVICE StripMask(const SdpaSchedule& schedule, int first_row) : first(first_row) {
+    const bool exists = first >= 0 && first < schedule.packed_rows();
+    all_see = exists ? schedule.key_end_of(first) : 0;
+    any_sees = exists ? schedule.key_end_of(lesser(first + 16, schedule.packed_rows()) - 1) : 0;
+  }
+};
+
+/// Turns tiles of kKeys scores into weights, and keeps a strip of outputs consistent with them.
+///
+/// Weights are relative to `max`, which for 16-bit types need not be the row's maximum, only one of its scores and not
+/// far below the rest. So a tile is first tried against the `max` at hand, and its sum, which is needed anyway, shows
+/// whether that was good enough. Most tiles then need no maximum, no shuffle and no rescaling of the outputs.
+template <class T, int kKeys>
+class OnlineSoftmax {
+  static constexpr bool kHalf = sizeof(T) == 2;
+  static constexpr int kScores = kKeys / 2;
+
+  /// Were a weight much larger than all the rest, rounding it would show, where the plain formula has an exact 1.
+  static constexpr float kLargestSum = 256;
+  /// Up to here, rounding max * factor disturbs a weight by less than rounding it to 16 bits does.
+  static constexpr float kLargestOffset = 1024;
+
+ public:
+  /// The weights as the A operand of a product: pairs of T, or the bits of floats in the scores' own layout.
+  using Weights = u32[kHalf ? kScores / 2 : kScores];
+
+  float max[2];
+  float sum[2];  ///< Over this lane's columns.
+
+  FUSIUM_DEVICE void reset() {
+    max[0] = max[1] = -infinity();
+    sum[0] = sum[1] = 0;
+    settled_ = false;
+  }
+
+  /// Takes the scores of the keys from `key` on. `first` says that `o` holds nothing yet.
+  template <int kOutputs>
+  FUSIUM_DEVICE void add_tile(float (&s)[kScores], Weights& p, float (&o)[kOutputs], int key, bool first,
+                              const StripMask& mask, const SdpaSchedule& schedule, ScoreScale scale) {
+    if (scale.sign != 1) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kScores; ++i) s[i] *= scale.sign;
+    }
+    if (key + kKeys <= mask.all_see) {
+      weigh<false>(s, p, o, first, scale.log2_factor, kKeys);
+    } else {
+      hide(s, key, mask, schedule);
+      weigh<true>(s, p, o, first, scale.log2_factor, mask.any_sees - key);
+    }
+  }
+
+  /// Sums across the quad and divides the outputs. A row that saw no key gets zeros.
+  template <int kOutputs>
+  FUSIUM_DEVICE void normalize(float (&o)[kOutputs]) {
+    sum[0] = quad_sum(sum[0]);
+    sum[1] = quad_sum(sum[1]);
+    const float inverse[2] = {fast_reciprocal(sum[0]), fast_reciprocal(sum[1])};
+    FUSIUM_UNROLL
+    for (int i = 0; i < kOutputs; ++i) o[i] *= inverse[half_of(i)];
+    if (__any_sync(kWholeWarp, sum[0] == 0 || sum[1] == 0)) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kOutputs; ++i) o[i] = sum[half_of(i)] == 0 ? 0 : o[i];
+    }
+  }
+
+ private:
+  /// Calls body(first register) for each group of 16 keys. On an edge it stops at the `live` keys that some row sees.
+  template <bool kEdge, class Body>
+  static FUSIUM_DEVICE void for_live_groups(int live, Body body) {
+    FUSIUM_UNROLL
+    for (int first = 0; first < kScores; first += 8) {
+      if (kEdge && column_of(first) >= live) break;
+      body(first);
+    }
+  }
+
+  static FUSIUM_DEVICE void hide(float (&s)[kScores], int key, const StripMask& mask, const SdpaSchedule& schedule) {
+    const int end[2] = {schedule.key_end_of(mask.first + lane_row(0)) - key - lane_column(),
+                        schedule.key_end_of(mask.first + lane_row(1)) - key - lane_column()};
+    for_live_groups<true>(mask.any_sees - key, [&](int first) {
+      if (key + column_of(first) + 16 <= mask.all_see) return;
+      FUSIUM_UNROLL
+      for (int i = first; i < first + 8; ++i) s[i] = column_of(i) < end[half_of(i)] ? s[i] : -infinity();
+    });
+  }
+
+  template <bool kEdge, int kOutputs>
+  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, float factor, int live) {
+    if constexpr (kEdge) {
+      FUSIUM_UNROLL
+      for (u32& weight : p) weight = 0;
+      if (live <= 0) return;
+    }
+    float tile_sum[2];
+#pragma unroll 1
+    for (bool exact = !settled_;; exact = true) {
+      if (exact) raise_max<kEdge>(s, o, first, factor, live);
+      exponentiate<kEdge>(s, p, tile_sum, factor, live);
+      if (exact || __all_sync(kWholeWarp, tile_sum[0] + tile_sum[1] < kLargestSum)) break;
+    }
+    sum[0] += tile_sum[0];
+    sum[1] += tile_sum[1];
+  }
+
+  /// Makes `max` the true maximum so far. Unless that leaves it settled, subtracts it from the scores.
+  template <bool kEdge, int kOutputs>
+  FUSIUM_DEVICE void raise_max(float (&s)[kScores], float (&o)[kOutputs], bool first, float factor, int live) {
+    float largest[4] = {max[0], -infinity(), max[1], -infinity()};
+    for_live_groups<kEdge>(live, [&](int group) {
+      FUSIUM_UNROLL
+      for (int i = group; i < group + 8; ++i) largest[i % 4] = fmaxf(largest[i % 4], s[i]);
+    });
+
+    float base[2];
+    float shrink[2];
+    FUSIUM_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float raised = quad_max(fmaxf(largest[2 * half], largest[2 * half + 1]));
+      base[half] = raised == -infinity() ? 0 : raised;
+      shrink[half] = fast_exp2((max[half] - base[half]) * factor);
+      sum[half] *= shrink[half];
+      max[half] = raised;
+    }
+    if (!first) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kOutputs; ++i) o[i] *= shrink[half_of(i)];
+    }
+
+    settled_ = kHalf && __all_sync(kWholeWarp, fmaxf(fabsf(max[0]), fabsf(max[1])) * factor < kLargestOffset);
+    if (!settled_) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kScores; ++i) s[i] -= base[half_of(i)];
+    }
+  }
+
+  template <bool kEdge>
+  FUSIUM_DEVICE void exponentiate(const float (&s)[kScores], Weights& p, float (&tile_sum)[2], float factor, int live) const {
+    const float offset[2] = {settled_ ? -max[0] * factor : 0, settled_ ? -max[1] * factor : 0};
+    tile_sum[0] = tile_sum[1] = -0.0F;  // Adding to -0 is no instruction.
+    for_live_groups<kEdge>(live, [&](int group) {
+      FUSIUM_UNROLL
+      for (int i = group; i < group + 8; i += 2) {
+        const float even = fast_exp2(fmaf(s[i], factor, offset[half_of(i)]));
+        const float odd = fast_exp2(fmaf(s[i + 1], factor, offset[half_of(i)]));
+        tile_sum[half_of(i)] += even + odd;
+        if constexpr (kHalf) {
+          p[i / 2] = pack<T>(even, odd);
+        } else {
+          p[i] = __float_as_uint(even);
+          p[i + 1] = __float_as_uint(odd);
+        }
+      }
+    });
+  }
+
+  bool settled_;  ///< Whether, in the whole warp, `max` is moderate enough to be folded into one multiply-add.
+};
+
+}  // namespace fusium::cuda

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "cuda/kernels/ptx.cuh"
+
+namespace fusium::cuda {
+
+/// A row-major matrix in shared memory, kPitch bytes from row to row.
+template <class T, int kRows, int kColumns, int kPitch>
+struct PaddedTile {
+  static constexpr int kVector = 16 / sizeof(T);
+
+  u32 base;
+
+  FUSIUM_DEVICE u32 at(int row, int column) const { return base + row * kPitch + column * sizeof(T); }
+
+  /// Fills the tile, by a whole block of kThreads. Row r comes from origin + offset_of(r) if exists(r); the other rows, and
+  /// the columns from `columns` on, are zeros. With kVectors, rows are contiguous and aligned, and the copy is asynchronous.
+  template <int kThreads, bool kVectors, class Exists, class OffsetOf>
+  FUSIUM_DEVICE void load(const T* origin, int columns, i64 column_stride, Exists exists, OffsetOf offset_of) const {
+    if constexpr (kVectors) {
+      // Eight threads, or four for short rows, go along a row.
+      constexpr int kAcross = kColumns / kVector % 8 == 0 || kRows * 4 < kThreads ? 8 : 4;
+      const int first_column = static_cast<int>(threadIdx.x % kAcross) * kVector;
+      FUSIUM_UNROLL
+      for (int i = 0; i < kRows; i += kThreads / kAcross) {
+        const int row = i + static_cast<int>(threadIdx.x / kAcross);
+        if (kRows % (kThreads / kAcross) != 0 && row >= kRows) break;
+        const bool valid = exists(row);
+        const T* source = origin + (valid ? offset_of(row) : 0) + first_column;
+        FUSIUM_UNROLL
+        for (int j = 0; j < kColumns; j += kAcross * kVector) {
+          if (j + kAcross * kVector > kColumns && j + first_column >= kColumns) break;
+          // Only the last 16 columns can be padding.
+          const int count = j + kAcross * kVector <= kColumns - 16 ? kVector : lesser(greater(columns - j - first_column, 0), kVector);
+          copy_async(at(row, j + first_column), source + j, valid ? count * static_cast<int>(sizeof(T)) : 0);
+        }
+      }
+    } else {
+      // Neighbouring threads go the way in which memory is contiguous.
+      const bool along_rows = column_stride <= 1;
+#pragma unroll 8
+      for (int i = static_cast<int>(threadIdx.x); i < kRows * kColumns; i += kThreads) {
+        const int row = along_rows ? i / kColumns : i % kRows;
+        const int column = along_rows ? i % kColumns : i / kRows;
+        shared_at<T>(at(row, column)) = column < columns && exists(row) ? origin[offset_of(row) + column * column_stride] : T{};
+      }
+    }
+  }
+
+  /// The A operand of the 16 rows from `row`, over the 32 bytes from `column`.
+  FUSIUM_DEVICE void load_a(u32* a, int row, int column) const {
+    load_matrices(a, at(row + lane_index() % 16, column + lane_index() / 16 * kVector));
+  }
+
+  /// The B operands of the 2 x 8 rows from `row`, for a sum over the 32 bytes from `column`.
+  FUSIUM_DEVICE void load_b(u32* b, int row, int column) const {
+    load_matrices(b, at(row + lane_index() % 8 + lane_index() / 16 * 8, column + lane_index() / 8 % 2 * kVector));
+  }
+
+  /// The B operands of the 2 x 8 columns from `column`, for a sum over the 16 rows from `row`. For 16-bit types.
+  FUSIUM_DEVICE void load_b_transposed(u32* b, int row, int column) const {
+    load_matrices<true>(b, at(row + lane_index() % 16, column + lane_index() / 16 * 8));
+  }
+};
+
+}  // namespace fusium::cuda

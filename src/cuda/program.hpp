@@ -1,0 +1,52 @@
+// What a planner returns: the launches that solve a problem. Making one needs no GPU.
+#pragma once
+
+#include <functional>
+#include <new>
+#include <vector>
+
+#include "core/engine.hpp"
+#include "cuda/kernel_source.hpp"
+
+namespace fusium::cuda {
+
+/// The most that a kernel's parameters may take.
+constexpr std::size_t kMaxParamBytes = 4096;
+
+struct Grid {
+  int blocks = 1;
+  int threads = 1;
+  int shared_bytes = 0;
+  int cluster = 1;  ///< Blocks in a cluster.
+};
+
+/// On Hopper and later a launch may begin before the one ahead of it has ended, so every kernel calls
+/// wait_for_previous_kernel() before it touches global memory.
+struct Launch {
+  KernelSource kernel;
+  Grid grid;
+  std::function<void(const Arguments&, void* params)> write_params;
+};
+
+struct Program {
+  std::vector<Launch> launches;
+  std::size_t workspace_size = 0;
+
+  /// `make_params` maps one run's Arguments to the kernel's Params.
+  template <class MakeParams>
+  void add(KernelSource kernel, Grid grid, MakeParams make_params) {
+    using Params = std::invoke_result_t<MakeParams, const Arguments&>;
+    static_assert(sizeof(Params) <= kMaxParamBytes && std::is_trivially_copyable_v<Params>);
+    launches.push_back({std::move(kernel), grid,
+                        [=](const Arguments& arguments, void* params) { new (params) Params(make_params(arguments)); }});
+  }
+
+  /// Sets `bytes` of the workspace aside, and returns their offset.
+  std::size_t reserve(std::size_t bytes) {
+    const std::size_t offset = round_up(workspace_size, kWorkspaceAlignment);
+    workspace_size = offset + bytes;
+    return offset;
+  }
+};
+
+}  // namespace fusium::cuda

@@ -1,0 +1,12 @@
+// For each operation: whether the sm80 engine takes a problem, and how it runs one that it took.
+#pragma once
+
+#include "cuda/gpu_info.hpp"
+#include "cuda/program.hpp"
+
+namespace fusium::cuda::sm80 {
+
+Refusal check(const SdpaProblem& problem);
+Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
+
+}  // namespace fusium::cuda::sm80

@@ -1,0 +1,157 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/kernels/sdpa_sm90_config.hpp"
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sdpa_planning.hpp"
+#include "cuda/sm90/planners.hpp"
+#include "cuda/tuning.hpp"
+
+namespace fusium::cuda::sm90 {
+namespace {
+
+Refusal check_layout(std::string_view name, const HeadLayout& layout, int rows, i64 heads_per_step, DType dtype) {
+  const HeadStrides& s = layout.strides;
+  if (!layout.rows_aligned(TensorMapShape::kAlignment, dtype)) {
+    return fmt::format("the rows of {} are not contiguous and aligned to 16 bytes, as TMA needs", name);
+  }
+  if (s.row == 0 && rows > 1) return fmt::format("{} repeats one row, which TMA cannot", name);
+  if (std::max({s.batch, s.head * heads_per_step, s.row}) * 2 >= TensorMapShape::kMaxStrideBytes) {
+    return fmt::format("{} has a stride of 2^40 bytes or more, which is past TMA's limit", name);
+  }
+  return std::nullopt;
+}
+
+/// The tile sizes, which depend on the head sizes alone: registers decide.
+SdpaSm90Config choose_tiles(const SdpaProblem& p) {
+  SdpaSm90Config c{};
+  c.head_dim = round_up(p.head_dim, 16);
+  c.v_dim = round_up(p.v_dim, 8);
+  c.warpgroups = c.head_dim + c.v_dim <= 160 ? 3 : 2;
+  c.keys = c.warpgroups == 3 ? (c.v_dim <= 64 ? 128 : 96) : c.v_dim > 128 ? (c.head_dim + c.v_dim <= 384 && c.v_dim <= 192 ? 96 : 80) : c.head_dim <= 192 ? 128 : 96;
+  c.q_in_registers = false;
+  c.warpgroups = knob("wg", c.warpgroups);
+  c.keys = knob("keys", c.keys);
+  c.q_in_registers = knob("qreg", c.q_in_registers);
+  c.experiment = knob("x", 0);
+  return c;
+}
+
+/// Spends shared memory on buffers, the most useful first.
+void choose_buffers(SdpaSm90Config& c, SdpaStore store, bool may_stage, const GpuInfo& gpu) {
+  c.q_stages = 1;
+  c.kv_stages = 2;
+  c.store = store;
+  const auto try_setting = [&](auto& field, auto value) {
+    const auto before = std::exchange(field, value);
+    if (c.shared_bytes() > gpu.shared_bytes) field = before;
+  };
+  if (may_stage && knob("staged", 1)) try_setting(c.store, SdpaStore::staged);
+  if (!c.q_in_registers) try_setting(c.q_stages, knob("qs", 2));
+  try_setting(c.kv_stages, knob("kvs", 3));
+  try_setting(c.kv_stages, knob("kvs", 4));
+  try_setting(c.q_stages, knob("qs", c.q_stages + 1));
+}
+
+struct Shape {
+  int consumers;
+  SdpaSchedule schedule;
+};
+
+/// Fewer consumers make more and shorter tiles, but one alone cannot hide its softmax.
+Shape choose_shape(const SdpaProblem& p, const SdpaSm90Config& c, const GpuInfo& gpu) {
+  const double products = c.head_dim + c.v_dim;  // One consumer's time for a key, in 1/32 of a cycle.
+  constexpr double kSoftmax = 180;
+  Shape best{};
+  double shortest = 0;
+  for (int consumers = c.warpgroups; consumers >= 1; --consumers) {
+    if (knob("consumers", consumers) != consumers) continue;
+    const SdpaTiling tiling{.rows = 64 * consumers, .row_unit = 64, .keys = c.keys, .blocks = gpu.multiprocessors, .overhead = 96, .may_split = knob("split", 1) != 0};
+    const SdpaSchedule schedule = make_schedule(p, tiling, gpu);
+    const double length = schedule_length(schedule, tiling) * std::max(consumers * std::max(products, 140.0), products + kSoftmax);
+    if (best.consumers == 0 || length < 0.97 * shortest) {
+      best = {.consumers = consumers, .schedule = schedule};
+      shortest = length;
+    }
+  }
+  return best;
+}
+
+/// A tensor map without its address.
+struct HeadMapShape {
+  TensorMapShape shape;
+  int head = 0;
+  int batch = 0;
+
+  [[nodiscard]] HeadMap at(const void* address) const { return {.map = shape.at(address), .head = head, .batch = batch}; }
+};
+
+HeadMapShape query_map(const SdpaProblem& p, const HeadStrides& s, int columns, int rows, int pack_log2) {
+  const int members = lesser(1 << pack_log2, rows);
+  return {.shape = {p.dtype,
+                    {{columns, 1, 64},
+                     {p.group(), s.head, members},
+                     {p.q_len, s.row, rows / members},
+                     {p.kv_heads, p.kv_heads > 1 ? s.head * p.group() : 0, 1},
+                     {p.batch, s.batch, 1}}},
+          .head = s.head != 0,
+          .batch = s.batch != 0};
+}
+
+HeadMapShape key_map(const SdpaProblem& p, const HeadStrides& s, int columns, int keys) {
+  return {.shape = {p.dtype, {{columns, 1, 64}, {p.kv_len, s.row, keys}, {p.kv_heads, s.head, 1}, {p.batch, s.batch, 1}}},
+          .head = s.head != 0,
+          .batch = s.batch != 0};
+}
+
+}  // namespace
+
+Refusal check(const SdpaProblem& p) {
+  if (Refusal refusal = check_common(p)) return refusal;
+  if (p.dtype == DType::f32) return "its attention takes only f16 and bf16";
+  if (p.kv_len == 0 || p.head_dim == 0 || p.v_dim == 0) return "TMA cannot describe an empty tensor";
+  if (p.q.strides.head == 0 && p.group() > 1) return "Q repeats one head within a group, which TMA cannot";
+  if (Refusal refusal = check_layout("Q", p.q, p.q_len, p.kv_heads > 1 ? p.group() : 1, p.dtype)) return refusal;
+  if (Refusal refusal = check_layout("K", p.k, p.kv_len, 1, p.dtype)) return refusal;
+  return check_layout("V", p.v, p.kv_len, 1, p.dtype);
+}
+
+Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
+  SdpaSm90Config c = choose_tiles(p);
+  const Shape shape = choose_shape(p, c, gpu);
+  SdpaSchedule schedule = shape.schedule;
+  schedule.section = lesser(knob("section", schedule.section), schedule.streams);
+
+  Program program;
+  const SdpaDestination destination(p, schedule.splits, program);
+  const bool may_stage = destination.store() == SdpaStore::vectors && p.out_dtype == p.dtype && !check_layout("O", p.o, p.q_len, p.group(), p.dtype);
+  choose_buffers(c, destination.store(), may_stage, gpu);
+
+  const HeadMapShape q = query_map(p, p.q.strides, p.head_dim, 64, schedule.pack_log2);
+  const HeadMapShape k = key_map(p, p.k.strides, p.head_dim, c.keys);
+  const HeadMapShape v = key_map(p, p.v.strides, p.v_dim, c.keys);
+  const HeadMapShape o = query_map(p, p.o.strides, p.v_dim, 16, schedule.pack_log2);
+  program.add(
+      {.name = "sdpa_sm90",
+       .type = fmt::format("SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .warpgroups = {}, "
+                           ".q_stages = {}, .kv_stages = {}, .q_in_registers = {}, .store = SdpaStore({}), .experiment = {}}}>",
+                           to_string(p.dtype), to_string(destination.dtype()), c.head_dim, c.v_dim, c.keys, c.warpgroups,
+                           c.q_stages, c.kv_stages, c.q_in_registers, fmt::underlying(c.store), c.experiment),
+       .wgmma = {{p.dtype, c.keys}, {p.dtype, c.v_dim}}},
+      {.blocks = lesser(schedule.count(), gpu.multiprocessors), .threads = 128 * (1 + shape.consumers), .shared_bytes = c.shared_bytes()},
+      [=, staged = c.store == SdpaStore::staged, scale = p.score_scale()](const Arguments& arguments) {
+        return SdpaSm90Params{.q = q.at(arguments.operands[SdpaProblem::kQ]),
+                              .k = k.at(arguments.operands[SdpaProblem::kK]),
+                              .v = v.at(arguments.operands[SdpaProblem::kV]),
+                              .o = staged ? o.at(arguments.operands[SdpaProblem::kO]) : HeadMap{},
+                              .schedule = schedule,
+                              .output = destination.bind(arguments),
+                              .scale = scale};
+      });
+  destination.finish(p, program);
+  return program;
+}
+
+}  // namespace fusium::cuda::sm90

@@ -1,0 +1,35 @@
+#include <fusium/device.hpp>
+
+#include "core/fail.hpp"
+#include "core/parallel.hpp"
+#include "cpu/engine.hpp"
+#include "cuda/runtime/gpu.hpp"
+
+namespace fusium {
+
+Device Device::cpu(CpuOptions options) {
+  if (options.threads < 0) invalid("threads is {}; expected a positive count, or 0 for the default", options.threads);
+  return {DeviceKind::cpu, 0, options.threads > 0 ? options.threads : default_threads()};
+}
+
+Device Device::cuda(int index) { return {DeviceKind::cuda, cuda::Gpu::at(index).index(), 0}; }
+
+std::string Device::name() const { return kind_ == DeviceKind::cpu ? "cpu" : fmt::format("cuda:{}", index_); }
+
+std::string Device::description() const {
+  if (kind_ == DeviceKind::cpu) return fmt::format("{}, {} threads", cpu::instruction_set(), threads_);
+  const cuda::Gpu& gpu = cuda::Gpu::at(index_);
+  return fmt::format("{}, sm_{}, {} multiprocessors", gpu.name(), gpu.info().arch, gpu.info().multiprocessors);
+}
+
+void Device::synchronize(Stream stream) const {
+  if (kind_ == DeviceKind::cuda) cuda::Gpu::at(index_).synchronize(stream);
+}
+
+std::vector<Device> devices() {
+  std::vector<Device> all{Device::cpu()};
+  for (int index = 0; index < cuda::Gpu::count(); ++index) all.push_back(Device::cuda(index));
+  return all;
+}
+
+}  // namespace fusium

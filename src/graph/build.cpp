@@ -1,0 +1,108 @@
+#include "graph/build.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "graph/engines.hpp"
+#include "graph/workspace.hpp"
+
+namespace fusium::detail {
+namespace {
+
+bool any_needed(const Needed& needed, const std::vector<const Value*>& values) {
+  return std::ranges::any_of(values, [&](const Value* value) { return needed[value->index]; });
+}
+
+Needed find_needed(const GraphState& graph) {
+  Needed needed(graph.values.size());
+  for (const auto& value : graph.values) needed[value->index] = value->role == Role::output;
+  if (std::ranges::count(needed, true) == 0) invalid("the graph has no output; mark one with output()");
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!any_needed(needed, (*node)->outputs)) continue;
+    for (const Value* input : (*node)->inputs) needed[input->index] = true;
+  }
+  return needed;
+}
+
+/// Makes a port of each input and output. Returns each value's port, or kWorkspace.
+std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
+  std::vector<int> port_of(graph.values.size(), Location::kWorkspace);
+  plan.ports.reserve(graph.values.size());
+  for (const auto& value : graph.values) {
+    if (value->role == Role::intermediate) continue;
+    port_of[value->index] = static_cast<int>(plan.ports.size());
+    plan.ports.push_back({.value = value,
+                          .bytes = value->desc.bytes(),
+                          .alignment = value->desc.alignment,
+                          .written = value->role == Role::output});
+  }
+  if (plan.ports.size() > PlanState::kMaxPorts) {
+    fail(ErrorCode::unsupported, "the graph has {} inputs and outputs; the limit is {}", plan.ports.size(),
+         PlanState::kMaxPorts);
+  }
+  return port_of;
+}
+
+/// Gives every operand and every step's scratch its place.
+void place_memory(const GraphState& graph, const std::vector<Call>& calls, PlanState& plan) {
+  const std::vector<int> port_of = add_ports(graph, plan);
+  const std::size_t values = graph.values.size();
+  const auto steps = static_cast<int>(calls.size());
+
+  std::vector<Lifetime> lifetimes(values + steps);  // One for each value, then one for each step's scratch.
+  for (int i = 0; i < steps; ++i) {
+    lifetimes[values + i] = {.bytes = plan.steps[i].step->workspace_size(), .first = i, .last = i};
+    for (const auto& [value, offset] : calls[i].operands) {
+      if (value == nullptr || value->role != Role::intermediate) continue;
+      Lifetime& lifetime = lifetimes[value->index];
+      lifetime = {.bytes = value->desc.bytes(), .first = lifetime.bytes > 0 ? lifetime.first : i, .last = i};
+    }
+  }
+  const std::size_t total = place_in_workspace(lifetimes);
+  plan.workspace_size = total > 0 ? total + kWorkspaceAlignment - 1 : 0;
+
+  for (int i = 0; i < steps; ++i) {
+    PlannedStep& step = plan.steps[i];
+    step.scratch_offset = lifetimes[values + i].offset;
+    step.operands.reserve(calls[i].operands.size());
+    for (const auto& [value, offset] : calls[i].operands) {
+      Location& location = step.operands.emplace_back();
+      if (value == nullptr) continue;
+      location = {.port = port_of[value->index], .offset = static_cast<i64>(lifetimes[value->index].offset) + offset};
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Call> lower(const GraphState& graph) {
+  const Needed needed = find_needed(graph);
+  std::vector<Call> calls;
+  for (const auto& node : graph.nodes) {
+    if (any_needed(needed, node->outputs)) node->lower(needed, calls);
+  }
+  return calls;
+}
+
+std::vector<EngineAnswer> explain(const GraphState& graph, const Device& device, const BuildOptions& options) {
+  const EngineOrder order(device, options);
+  std::vector<EngineAnswer> answers;
+  for (const Call& call : lower(graph)) std::ranges::move(order.answers(call), std::back_inserter(answers));
+  return answers;
+}
+
+std::shared_ptr<const PlanState> build(const GraphState& graph, const Device& device, const BuildOptions& options) {
+  const EngineOrder order(device, options);
+  const std::vector<Call> calls = lower(graph);
+  auto plan = std::make_shared<PlanState>(PlanState{.device = device});
+  for (const Call& call : calls) {
+    const Engine& engine = order.choose(call);
+    plan->steps.push_back({.info = {.node = *call.node, .engine = engine.name()},
+                           .step = engine.prepare(call.problem, device),
+                           .operands = {}});
+  }
+  place_memory(graph, calls, *plan);
+  return plan;
+}
+
+}  // namespace fusium::detail

@@ -1,0 +1,60 @@
+// What a Graph holds: values, and the nodes between them.
+#pragma once
+
+#include <fusium/tensor.hpp>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/engine.hpp"
+
+namespace fusium::detail {
+
+enum class Role : u8 { input, intermediate, output };
+
+struct Value {
+  std::string name;
+  TensorDesc desc;
+  Role role = Role::intermediate;
+  int index = 0;      ///< Its place in GraphState::values.
+  bool fixed_type = false;  ///< Whether Graph::output must leave its type alone.
+};
+
+/// An address: `offset` bytes into a value's memory. No value stands for an absent operand.
+struct OperandRef {
+  const Value* value = nullptr;
+  i64 offset = 0;
+};
+
+/// One problem for one engine to run.
+struct Call {
+  const std::string* node = nullptr;
+  Problem problem;
+  std::vector<OperandRef> operands;
+};
+
+/// By index, whether a value is an output or something that one depends on.
+using Needed = std::vector<bool>;
+
+class Node {
+ public:
+  virtual ~Node() = default;
+  /// Appends the calls that compute the needed outputs; none if they are all empty.
+  virtual void lower(const Needed& needed, std::vector<Call>& calls) const = 0;
+
+  std::string name;
+  std::vector<const Value*> inputs;
+  std::vector<const Value*> outputs;
+};
+
+struct GraphState {
+  /// Validates the description, and adds a value that has it.
+  Value& add_value(std::string name, const TensorDesc& desc, Role role = Role::intermediate);
+  /// `given`, or else a name made from the kind of node and its place.
+  [[nodiscard]] std::string node_name(std::string_view kind, const std::string& given) const;
+
+  std::vector<std::shared_ptr<Value>> values;
+  std::vector<std::unique_ptr<Node>> nodes;  ///< In the order of their making, so each follows those it reads.
+};
+
+}  // namespace fusium::detail

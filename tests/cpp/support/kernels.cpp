@@ -1,0 +1,21 @@
+#include "support/kernels.hpp"
+
+#include "cuda/runtime/compiler.hpp"
+
+namespace fusium::test {
+
+void expect_clean_kernels(const cuda::GpuEngine& engine, const Problem& problem, const cuda::GpuInfo& gpu) {
+  for (const cuda::Launch& launch : engine.plan(problem, gpu).launches) {
+    SCOPED_TRACE(launch.kernel.type);
+    EXPECT_GT(launch.grid.blocks, 0);
+    EXPECT_LE(launch.grid.threads, 1024);
+    EXPECT_LE(launch.grid.shared_bytes, gpu.shared_bytes);
+    const std::string log = cuda::compile(launch.kernel.text(), gpu.arch).log;
+    EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
+    for (const char* complaint : {"warning", "Performance Loss", "serialized", "injected"}) {
+      EXPECT_EQ(log.find(complaint), std::string::npos) << log;
+    }
+  }
+}
+
+}  // namespace fusium::test

@@ -1,0 +1,98 @@
+#include "support/run.hpp"
+
+#include <hwy/targets.h>
+
+#include <algorithm>
+
+namespace fusium::test {
+namespace {
+
+Buffer upload(const Device& device, const HostTensor& tensor) {
+  Buffer buffer(device, tensor.storage().size());
+  buffer.copy_from_host(tensor.storage().data(), buffer.size());
+  return buffer;
+}
+
+std::vector<std::byte> download(const Buffer& buffer) {
+  std::vector<std::byte> bytes(buffer.size());
+  buffer.copy_to_host(bytes.data(), bytes.size());
+  return bytes;
+}
+
+Memory memory_of(const Buffer& buffer, const HostTensor& tensor) {
+  return {static_cast<const std::byte*>(buffer.data()) + tensor.start(), tensor.desc().bytes()};
+}
+
+}  // namespace
+
+void for_each_cpu_target(const std::function<void(const Target&)>& body) {
+  int threads = 3;
+  for (const std::int64_t instructions : hwy::SupportedAndGeneratedTargets()) {
+    SCOPED_TRACE(hwy::TargetName(instructions));
+    hwy::SetSupportedTargetsForTest(instructions);
+    body({.device = Device::cpu({.threads = threads}), .engine = "simd"});
+    threads = threads % 3 + 1;
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+void for_each_gpu_target(const std::function<void(const Target&)>& body) {
+  for (const std::string_view engine : engines(Device::cuda())) {
+    SCOPED_TRACE(engine);
+    body({.device = Device::cuda(), .engine = std::string(engine)});
+  }
+}
+
+bool run(const Graph& graph, const Target& target, const HostBindings& inputs, const HostBindings& outputs) {
+  for (const EngineAnswer& answer : graph.explain(target.device, {.engine = target.engine})) {
+    if (answer.engine == target.engine && !answer.accepted) return false;
+  }
+  const Plan plan = graph.build(target.device, {.engine = target.engine});
+
+  std::vector<Buffer> buffers;
+  std::vector<Binding> bindings;
+  for (const HostBindings* side : {&outputs, &inputs}) {
+    for (const auto& [tensor, host] : *side) {
+      buffers.push_back(upload(target.device, *host));
+      bindings.push_back({tensor, memory_of(buffers.back(), *host)});
+    }
+  }
+  const auto halves = static_cast<i64>(ceil_div(plan.workspace_size(), 2));
+  HostTensor scratch(TensorDesc(DType::f16, {halves}, {1}, 2));
+  const Buffer workspace = upload(target.device, scratch);
+
+  plan.execute(bindings, memory_of(workspace, scratch));
+  std::vector<std::vector<std::byte>> results;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    results.push_back(download(buffers[i]));
+    buffers[i].copy_from_host(outputs[i].second->storage().data(), buffers[i].size());
+  }
+  if (target.engine != "reference") plan.execute(bindings, memory_of(workspace, scratch));
+
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const auto& [tensor, host] = outputs[i];
+    EXPECT_TRUE(target.engine == "reference" || download(buffers[i]) == results[i]) << tensor.name() << " differs between runs";
+    host->storage() = results[i];
+    EXPECT_TRUE(host->surroundings_intact()) << "memory around " << tensor.name() << " was written";
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    EXPECT_TRUE(download(buffers[outputs.size() + i]) == inputs[i].second->storage()) << inputs[i].first.name() << " was written";
+  }
+  scratch.storage() = download(workspace);
+  EXPECT_TRUE(scratch.surroundings_intact()) << "memory around the workspace was written";
+  return true;
+}
+
+testing::AssertionResult throws(const std::function<void()>& call, ErrorCode code, const std::vector<std::string>& parts) {
+  try {
+    call();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    const auto has = [&](const std::string& part) { return message.find(part) != std::string::npos; };
+    return testing::AssertionResult(error.code() == code && std::ranges::all_of(parts, has))
+           << "code " << static_cast<int>(error.code()) << ": " << message;
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+}  // namespace fusium::test
