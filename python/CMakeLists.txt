@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP ${sources})
 target_link_libraries(_native PRIVATE fusium_objects dlpack::dlpack)
 # A development build puts the module beside the package's sources, so that python/ can be imported as it is.
 if(SKBUILD)

@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 
 namespace fusium {
@@ -10,6 +11,13 @@ namespace {
 
 // In a forked child, libgomp waits forever for the threads that its parent had. Work there runs on one thread.
 const pid_t kLoadingProcess = getpid();
+
+/// A run of tasks, on a cache line of its own.
+struct alignas(64) Share {
+  i64 next;
+  i64 end;
+};
+constexpr int kMaxShares = 64;
 
 }  // namespace
 
@@ -20,10 +28,22 @@ void run_tasks(i64 tasks, int workers, TaskFunction function, const void* contex
     for (i64 task = 0; task < tasks; ++task) function(context, task, 0);
     return;
   }
+  std::array<Share, kMaxShares> shares;
+  const int count = lesser(workers, kMaxShares);
+  for (int i = 0; i < count; ++i) shares[i] = {.next = tasks * i / count, .end = tasks * (i + 1) / count};
+
   // The team keeps its size even when tasks are few: libgomp ends and restarts threads whenever the size changes.
-  std::atomic<i64> next = 0;
 #pragma omp parallel num_threads(workers)
-  for (i64 task = next++; task < tasks; task = next++) function(context, task, omp_get_thread_num());
+  {
+    const int worker = omp_get_thread_num();
+    for (int i = 0; i < count; ++i) {
+      Share& share = shares[(worker + i) % count];
+      const std::atomic_ref<i64> next(share.next);
+      while (next.load(std::memory_order_relaxed) < share.end) {
+        if (const i64 task = next.fetch_add(1, std::memory_order_relaxed); task < share.end) function(context, task, worker);
+      }
+    }
+  }
 }
 
 }  // namespace fusium

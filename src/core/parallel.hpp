@@ -11,8 +11,8 @@ int default_threads();
 using TaskFunction = void (*)(const void* context, i64 task, int worker);
 void run_tasks(i64 tasks, int workers, TaskFunction function, const void* context);
 
-/// Calls body(task, worker) for each task in [0, tasks). Tasks are handed out in order, each to the first idle worker
-/// in [0, workers). The body must not throw.
+/// Calls body(task, worker) for each task in [0, tasks). Each worker in [0, workers) goes through a run of
+/// neighbouring tasks in order, and then helps with the others' runs. The body must not throw.
 template <class Body>
 void parallel_for(i64 tasks, int workers, const Body& body) {
   const auto call = [](const void* context, i64 task, int worker) { (*static_cast<const Body*>(context))(task, worker); };

@@ -64,7 +64,7 @@ class SdpaStep final : public Step {
   /// More rows spread the conversion of K and V wider. A task's Q and O have to stay in L2, though, and the threads need
   /// enough tasks to end together.
   [[nodiscard]] int choose_rows() const {
-    constexpr i64 kL2Share = 256 << 10;
+    constexpr i64 kL2Share = 448 << 10;
     const i64 most = greater(knob("l2", kL2Share) / ((blocking_.qk_pitch + blocking_.v_pitch) * i64{sizeof(float)}), kernels_.panel_rows);
     i64 blocks = ceil_div(head_rows_, most);
     const auto balanced = [&] {
@@ -104,11 +104,11 @@ class SdpaStep final : public Step {
   }
 
   /// The floats in each member of SdpaScratch.
-  [[nodiscard]] std::array<i64, 7> scratch_sizes() const {
+  [[nodiscard]] std::array<i64, 8> scratch_sizes() const {
     const i64 rows = round_up(blocking_.rows, kLineFloats);
     const i64 keys = round_up(blocking_.keys, kLineFloats);
     return {rows * blocking_.qk_pitch, rows * blocking_.v_pitch, rows, rows, keys * blocking_.qk_pitch, keys * blocking_.v_pitch,
-            keys * blocking_.score_columns};
+            keys * blocking_.score_columns, i64{kernels_.lanes} * std::max(blocking_.qk_pitch, blocking_.v_pitch)};
   }
 
   [[nodiscard]] i64 scratch_floats() const {
@@ -117,9 +117,9 @@ class SdpaStep final : public Step {
   }
 
   [[nodiscard]] SdpaScratch scratch_at(float* memory) const {
-    std::array<float*, 7> at{};
+    std::array<float*, 8> at{};
     std::ranges::transform(scratch_sizes(), at.begin(), [&](i64 size) { return std::exchange(memory, memory + size); });
-    return {.q = at[0], .o = at[1], .max = at[2], .sum = at[3], .k = at[4], .v = at[5], .scores = at[6]};
+    return {.q = at[0], .o = at[1], .max = at[2], .sum = at[3], .k = at[4], .v = at[5], .scores = at[6], .rows = at[7]};
   }
 
   SdpaProblem problem_;

@@ -8,8 +8,8 @@
 
 #include <cmath>
 
+#include "cpu/math-inl.hpp"
 #include "cpu/sdpa_kernels.hpp"
-#include "cpu/simd-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
@@ -68,7 +68,10 @@ inline void load_keys(const SdpaRun& run, SdpaProblem::Operand operand, const Sd
       }
       return;
     }
-    for (int row = 0; row < count; ++row) load_row(source + row * strides.row, strides.column, columns, target + row * pitch);
+    for (int row = 0; row < count; ++row) {
+      prefetch(source + (row + 8) * strides.row, columns * sizeof(T));
+      load_row(source + row * strides.row, strides.column, columns, target + row * pitch);
+    }
   });
 }
 
@@ -88,7 +91,12 @@ inline void load_queries(const SdpaRun& run, RowCursor& cursor, int count, float
 /// What a row's scores are measured from: its maximum, unless it has seen no key.
 HWY_INLINE Vec softmax_base(Vec max) { return hn::IfThenZeroElse(hn::Eq(max, splat(-kInfinity)), max); }
 
-HWY_INLINE Vec softmax_weight(Vec score, Vec base, Vec log2_factor) { return exp2(hn::Mul(hn::Sub(score, base), log2_factor)); }
+template <int kCount>
+HWY_INLINE Bundle<kCount> softmax_weights(const Bundle<kCount>& scores, Vec base, Vec log2_factor) {
+  return exp2((scores - base) * log2_factor);
+}
+
+HWY_INLINE Vec softmax_weight(Vec score, Vec base, Vec log2_factor) { return softmax_weights<1>(score, base, log2_factor)[0]; }
 
 /// Divides a row's weighted sums by the sum of its weights, and writes it and its LSE.
 inline void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
@@ -98,7 +106,11 @@ inline void store_result(const SdpaRun& run, const RowCursor& cursor, const floa
     const i64 stride = p.o.strides.column;
     const int columns = p.v_dim;
     const Vec inverse = splat(1 / sum);
-    for (int i = 0; i < columns; i += kLanes) {
+    int i = 0;
+    if (stride == 1 && sum != 0) {
+      for (; i + kLanes <= columns; i += kLanes) store(hn::Mul(load(row + i), inverse), target + i);
+    }
+    for (; i < columns; i += kLanes) {
       store(sum == 0 ? hn::Zero(kF) : hn::Mul(load(row + i), inverse), target + i * stride, stride, columns - i);
     }
   });

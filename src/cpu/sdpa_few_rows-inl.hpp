@@ -7,8 +7,6 @@
 #define FUSIUM_CPU_SDPA_FEW_ROWS_INL
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 
 #include "cpu/microkernel-inl.hpp"
@@ -69,9 +67,7 @@ class FewRows {
       const T* rows[4];
       for (int i = 0; i < 4; ++i) rows[i] = k + lesser(first + i, count - 1) * k_pitch;
       // V is walked by columns, which no hardware prefetcher follows, so it is fetched while the scores are computed.
-      for (int i = first; i < lesser(first + 4, count); ++i) {
-        for (int column = 0; column < p_.v_dim; column += 64 / sizeof(T)) hwy::Prefetch(v + i * v_pitch + column);
-      }
+      for (int i = first; i < lesser(first + 4, count); ++i) prefetch(v + i * v_pitch, p_.v_dim * sizeof(T));
       cover<kAccumulators / 6>(0, task_.rows, [&]<int kRows>(int row) FUSIUM_LAMBDA { score<kRows>(row, first, rows); });
     }
     weigh(key, count);

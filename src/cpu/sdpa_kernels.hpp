@@ -35,6 +35,7 @@ struct SdpaScratch {
   float* k;
   float* v;
   float* scores;
+  float* rows;  ///< One vector's worth of rows of Q or O, on their way through a transposition.
 };
 
 /// One run of a problem.

@@ -18,6 +18,61 @@
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
+/// Fetches the rows that will be needed next, a few at a time, while a product keeps the processor busy. Rows that lie far
+/// apart, as in BSHD, escape the hardware's own prefetching.
+class Lookahead {
+ public:
+  Lookahead(const SdpaRun& run, const SdpaTask& task) : run_(run), task_(task), query_(run.problem, task), output_(query_) {}
+
+  void want_keys(int first, int count) {
+    key_ = first;
+    keys_left_ = count;
+  }
+  void want_queries(int first, int count) {
+    query_ = RowCursor(run_.problem, task_, first);
+    queries_left_ = count;
+  }
+  void want_outputs(int first, int count) {
+    output_ = RowCursor(run_.problem, task_, first);
+    outputs_left_ = count;
+  }
+
+  HWY_INLINE void step() {
+    if (keys_left_ > 0 || queries_left_ > 0 || outputs_left_ > 0) fetch_rows();
+  }
+
+ private:
+  HWY_INLINE void fetch(SdpaProblem::Operand operand, i64 index, int columns, DType dtype) const {
+    const auto size = static_cast<i64>(size_of(dtype));
+    prefetch(run_.operands[operand] + index * size, columns * size);
+  }
+
+  HWY_NOINLINE void fetch_rows() {
+    const SdpaProblem& p = run_.problem;
+    if (keys_left_-- > 0) {
+      fetch(SdpaProblem::kK, p.k.strides.at(task_.batch, task_.kv_head, key_), p.head_dim, p.dtype);
+      fetch(SdpaProblem::kV, p.v.strides.at(task_.batch, task_.kv_head, key_++), p.v_dim, p.dtype);
+    }
+    if (queries_left_-- > 0) {
+      fetch(SdpaProblem::kQ, query_.index_in(p.q), p.head_dim, p.dtype);
+      query_.advance();
+    }
+    if (outputs_left_-- > 0) {
+      fetch(SdpaProblem::kO, output_.index_in(p.o), p.v_dim, p.out_dtype);
+      output_.advance();
+    }
+  }
+
+  const SdpaRun& run_;
+  const SdpaTask& task_;
+  RowCursor query_;
+  RowCursor output_;
+  int key_ = 0;
+  i64 keys_left_ = 0;
+  i64 queries_left_ = 0;
+  i64 outputs_left_ = 0;
+};
+
 template <Words32 kKind>
 class ManyRows {
  public:
@@ -30,27 +85,36 @@ class ManyRows {
         factor_(p_.score_scale().log2_factor),
         qk_pitch_(run.blocking.qk_pitch),
         v_pitch_(run.blocking.v_pitch),
-        qk_steps_(ceil_div(p_.head_dim, kPerWord)) {}
+        qk_steps_(ceil_div(p_.head_dim, kPerWord)),
+        ahead_(run, task) {}
 
   void run() {
     const int padded_rows = round_up(task_.rows, kLanes);
     std::fill_n(scratch_.max, padded_rows, -kInfinity);
     std::fill_n(scratch_.sum, padded_rows, 0.0F);
     std::fill_n(scratch_.o, padded_rows * v_pitch_, 0.0F);
-    for_each_panel([&](int row, int vectors) HWY_ATTR { pack_queries(row, vectors); });
 
-    for (int key = task_.key_begin; key < task_.key_end; key += run_.blocking.keys) {
+    int key = task_.key_begin;
+    do {
       const int end = lesser(key + run_.blocking.keys, task_.key_end);
-      pack_keys(key, end - key);
+      const bool first = key == task_.key_begin;
+      const bool last = end == task_.key_end;
+      pack_keys(key, greater(end - key, 0));
+      ahead_.want_keys(end, lesser(run_.blocking.keys, task_.key_end - end));
       for_each_panel([&](int row, int vectors) HWY_ATTR {
-        const int count = lesser(end, key_end(lesser(row + vectors * kLanes, task_.rows) - 1)) - key;
-        if (count <= 0) return;
-        if (vectors == 3) attend<3>(row, key, count);
-        if (vectors == 2) attend<2>(row, key, count);
-        if (vectors == 1) attend<1>(row, key, count);
+        const int next_row = lesser(row + vectors * kLanes, task_.rows);
+        if (first) pack_queries(row, vectors);
+        if (first) ahead_.want_queries(next_row, lesser(kMaxVectors * kLanes, task_.rows - next_row));
+        if (last) ahead_.want_outputs(row, next_row - row);
+        if (const int count = lesser(end, key_end(next_row - 1)) - key; count > 0) {
+          if (vectors == 3) attend<3>(row, key, count);
+          if (vectors == 2) attend<2>(row, key, count);
+          if (vectors == 1) attend<1>(row, key, count);
+        }
+        if (last) finish(row, vectors);
       });
-    }
-    for_each_panel([&](int row, int vectors) HWY_ATTR { finish(row, vectors); });
+      key = end;
+    } while (key < task_.key_end);
   }
 
  private:
@@ -78,7 +142,7 @@ class ManyRows {
 
   void pack_queries(int row, int vectors) const {
     const i64 width = i64{vectors} * kLanes;
-    float* const rows = scratch_.k;  // Free until the first block of keys.
+    float* const rows = scratch_.rows;
     RowCursor cursor(p_, task_, row);
     for (int first = 0; first < width; first += kLanes) {
       const int count = lesser(task_.rows - row - first, kLanes);
@@ -111,7 +175,7 @@ class ManyRows {
 
   /// One panel against the first `count` keys of the block that starts at `key`.
   template <int kVectors>
-  void attend(int row, int key, int count) const {
+  void attend(int row, int key, int count) {
     Vec max[kVectors];
     Vec shrink[kVectors];
     for (int v = 0; v < kVectors; ++v) max[v] = load(scratch_.max + row + v * kLanes);
@@ -122,7 +186,7 @@ class ManyRows {
 
   /// Fills scratch's scores, hides what each row may not see, and raises `max`.
   template <int kVectors>
-  HWY_NOINLINE void score(int row, int key, int count, Vec (&max)[kVectors]) const {
+  HWY_NOINLINE void score(int row, int key, int count, Vec (&max)[kVectors]) {
     constexpr i64 kWidth = i64{kVectors} * kLanes;
     const int all_see = key_end(row) - key;
     float ends[kWidth];  // Within the block, so floats hold them exactly.
@@ -134,6 +198,7 @@ class ManyRows {
     const float* const q = scratch_.q + row * qk_pitch_;
     float* const scores = scratch_.scores;
     cover<kMaxRows<kVectors>>(0, count, [&]<int kRows>(int first) FUSIUM_LAMBDA {
+      ahead_.step();
       Tile<kRows, kVectors, kKind> tile;
       tile.accumulate(scratch_.k + first * qk_pitch_, qk_pitch_, 1, q, kWidth, qk_steps_);
       if (first + kRows > all_see) {
@@ -144,8 +209,10 @@ class ManyRows {
       }
       tile.for_each([&](int r, int v) FUSIUM_LAMBDA {
         store(tile.sums[r][v], scores + (first + r) * kWidth + v * kLanes);
-        max[v] = hn::Max(max[v], tile.sums[r][v]);
+        if (r > 0) tile.sums[0][v] = hn::Max(tile.sums[0][v], tile.sums[r][v]);
       });
+      FUSIUM_UNROLL
+      for (int v = 0; v < kVectors; ++v) max[v] = hn::Max(max[v], tile.sums[0][v]);
     });
   }
 
@@ -154,22 +221,19 @@ class ManyRows {
   HWY_NOINLINE void weigh(int row, int count, const Vec (&max)[kVectors], Vec (&shrink)[kVectors]) const {
     constexpr i64 kWidth = i64{kVectors} * kLanes;
     const Vec factor = splat(factor_);
-    if (count % kPerWord != 0) std::fill_n(scratch_.scores + count * kWidth, kWidth, -kInfinity);
+    constexpr int kTogether = 4;
+    std::fill(scratch_.scores + count * kWidth, scratch_.scores + round_up(count, kTogether) * kWidth, -kInfinity);
     for (int v = 0; v < kVectors; ++v) {
       float* const scores = scratch_.scores + v * kLanes;
       const Vec base = softmax_base(max[v]);
       Vec sum = hn::Zero(kF);
-#pragma GCC unroll 4
-      for (int key = 0; key < count; key += kPerWord) {
-        Vec weights = softmax_weight(load(scores + key * kWidth), base, factor);
-        if constexpr (kKind == Words32::pairs) {
-          const Vec second = softmax_weight(load(scores + (key + 1) * kWidth), base, factor);
-          sum = hn::Add(sum, hn::Add(weights, second));
-          weights = make_pairs(weights, second);
-        } else {
-          sum = hn::Add(sum, weights);
+      for (int key = 0; key < count; key += kTogether) {
+        const auto weights = softmax_weights(Bundle<kTogether>::of([&](int i) FUSIUM_LAMBDA { return load(scores + (key + i) * kWidth); }), base, factor);
+        sum = hn::Add(sum, hn::Add(hn::Add(weights[0], weights[1]), hn::Add(weights[2], weights[3])));
+        FUSIUM_UNROLL
+        for (int i = 0; i < kTogether; i += kPerWord) {
+          store(kPerWord == 1 ? weights[i] : make_pairs(weights[i], weights[i + kPerWord - 1]), scores + (key + i) / kPerWord * kWidth);
         }
-        store(weights, scores + key / kPerWord * kWidth);
       }
       const int at = row + v * kLanes;
       shrink[v] = softmax_weight(load(scratch_.max + at), base, factor);
@@ -195,7 +259,7 @@ class ManyRows {
 
   void finish(int row, int vectors) const {
     const i64 width = i64{vectors} * kLanes;
-    float* const rows = scratch_.v;  // Free after the last block of keys.
+    float* const rows = scratch_.rows;
     RowCursor cursor(p_, task_, row);
     for (int first = 0; first < width; first += kLanes) {
       for (int column = 0; column < p_.v_dim; column += kLanes) {
@@ -219,6 +283,7 @@ class ManyRows {
   const i64 qk_pitch_;
   const i64 v_pitch_;
   const int qk_steps_;
+  Lookahead ahead_;
 };
 
 inline void attend_many_rows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch) {

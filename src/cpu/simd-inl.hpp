@@ -116,6 +116,11 @@ HWY_INLINE void load_row(const T* source, i64 stride, int count, float* HWY_REST
   for (; i < count; i += kLanes) store(load(source + i * stride, stride, count - i), target + i);
 }
 
+/// Starts bringing `bytes` into L2. Any address is harmless.
+HWY_INLINE void prefetch(const void* start, i64 bytes) {
+  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch(static_cast<const std::byte*>(start) + offset, 0, 2);
+}
+
 /// Transposes a square of kLanes vectors.
 HWY_INLINE void transpose(Vec (&rows)[kLanes]) {
   FUSIUM_UNROLL
@@ -129,29 +134,6 @@ HWY_INLINE void transpose(Vec (&rows)[kLanes]) {
     FUSIUM_UNROLL
     for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
-}
-
-/// max(x, limit), but NaN where x is.
-HWY_INLINE Vec at_least(Vec x, Vec limit) {
-#if HWY_ARCH_X86
-  return hn::Max(limit, x);  // The instruction gives its second operand if either is NaN.
-#else
-  return hn::IfThenElse(hn::Lt(x, limit), limit, x);
-#endif
-}
-
-/// 2^x for x below 127, to a relative 2e-7. It is exactly 1 at 0, and exactly 0 from -127 down.
-HWY_INLINE Vec exp2(Vec x) {
-  x = at_least(x, splat(-127));
-  const Vec magic = splat(0x1.8p23F + 127);  // Adding it leaves the biased exponent of round(x) in the low bits.
-  const Vec shifted = hn::Add(x, magic);
-  const Vec fraction = hn::Sub(x, hn::Sub(shifted, magic));
-  Vec power = hn::MulAdd(splat(0.00132647272F), fraction, splat(0.00967151281F));
-  power = hn::MulAdd(power, fraction, splat(0.0555073374F));
-  power = hn::MulAdd(power, fraction, splat(0.240222421F));
-  power = hn::MulAdd(power, fraction, splat(0.693146978F));
-  power = hn::MulAdd(power, fraction, splat(1));
-  return hn::Mul(power, hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kU, shifted))));
 }
 
 }  // namespace fusium::cpu::HWY_NAMESPACE

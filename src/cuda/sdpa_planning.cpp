@@ -66,14 +66,12 @@ SdpaSchedule make_schedule(const SdpaProblem& p, const SdpaTiling& tiling, const
   s.streams = p.batch * p.kv_heads * packs;
   s.tile_rows = tiling.rows;
   s.tiles = ceil_div(s.packed_rows(), tiling.rows);
-  s.section = 1;
-  if (p.causal != Causal::none) {
-    s.first_row = round_up(s.packed_rows(), tiling.row_unit) - s.tiles * tiling.rows;
-    // Each half of L2 keeps its own copy of what its multiprocessors read, and Q and O pass through it too.
-    const i64 head_bytes = greater(i64{p.kv_len} * (p.head_dim + p.v_dim) * static_cast<i64>(size_of(p.dtype)), 1);
-    const i64 fitting = greater(gpu.l2_bytes / 3 / head_bytes, 1) * packs;
-    s.section = static_cast<int>(ceil_div<i64>(s.streams, ceil_div<i64>(s.streams, fitting)));
-  }
+  if (p.causal != Causal::none) s.first_row = round_up(s.packed_rows(), tiling.row_unit) - s.tiles * tiling.rows;
+  // Each half of L2 keeps its own copy of what its multiprocessors read, and Q and O pass through it too.
+  const i64 head_bytes = greater(i64{p.kv_len} * (p.head_dim + p.v_dim) * static_cast<i64>(size_of(p.dtype)), 1);
+  const i64 fitting = greater(gpu.l2_bytes / 3 / head_bytes, 1) * packs;
+  s.section = static_cast<int>(ceil_div<i64>(s.streams, ceil_div<i64>(s.streams, fitting)));
+  if (p.causal == Causal::none) s.section = 1;
   choose_splits(s, tiling);
   return s;
 }

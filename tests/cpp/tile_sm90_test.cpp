@@ -22,15 +22,15 @@ struct Probe {
   struct Params { TensorMap a, b_nk, b_kn; float* c; };
   static constexpr int kMaxThreads = 128, kMinBlocks = 1;
   static __device__ void run(const Params& p) {
-    const SwizzledTile<f16, 64, K> a{shared_base()};
-    const SwizzledTile<f16, N, K> nk{a.base + a.kBytes};
-    const SwizzledTile<f16, K, N> kn{nk.base + nk.kBytes};
-    const Barrier done{kn.base + kn.kBytes};
+    const SwizzledTile<f16, 64, K> a(0);
+    const SwizzledTile<f16, N, K> nk(a.kBytes);
+    const SwizzledTile<f16, K, N> kn(a.kBytes + nk.kBytes);
+    const Barrier done{kn.panel(kn.kPanels)};
     wait_for_previous_kernel();
     if (threadIdx.x == 0) {
       done.init(1);
-      fence_async_proxy();
-      done.arrive_expecting(done.address - a.base);
+      publish_barriers();
+      done.arrive_expecting(a.kBytes + nk.kBytes + kn.kBytes);
       for (int i = 0; i < a.kPanels; ++i) tma_load(a.panel(i), done, p.a, 64 * i, 0, 0, 0);
       for (int i = 0; i < nk.kPanels; ++i) tma_load(nk.panel(i), done, p.b_nk, 64 * i, 0, 0, 0);
       for (int i = 0; i < kn.kPanels; ++i) tma_load(kn.panel(i), done, p.b_kn, 64 * i, 0, 0, 0);

@@ -9,6 +9,8 @@ namespace fusium::cuda {
 /// each have a copy, and step through the same sequence.
 template <int kStages>
 class Ring {
+  static constexpr u32 kLap = kStages <= 2 ? kStages : kStages <= 4 ? 4 : kStages <= 8 ? 8 : 16;
+
  public:
   static constexpr int kBarrierBytes = kStages * 16;
 
@@ -29,30 +31,29 @@ class Ring {
     return other;
   }
 
-  FUSIUM_DEVICE int stage() const { return kStages == 1 ? 0 : stage_; }
+  /// How often it has advanced.
+  FUSIUM_DEVICE u32 count() const requires(kStages == kLap) { return count_; }
+  FUSIUM_DEVICE int stage() const { return count_ % kLap; }
   FUSIUM_DEVICE Barrier full() const { return {barriers_ + 16 * stage()}; }
   FUSIUM_DEVICE Barrier empty() const { return {barriers_ + 16 * stage() + 8}; }
 
-  FUSIUM_DEVICE void advance() {
-    if (kStages == 1 || ++stage_ == kStages) {
-      stage_ = 0;
-      parity_ ^= 1;
-    }
-  }
+  FUSIUM_DEVICE void advance() { count_ += kStages < kLap && stage() == kStages - 1 ? kLap - kStages + 1 : 1; }
 
-  FUSIUM_DEVICE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
-  FUSIUM_DEVICE void wait_until_full() const { full().wait(parity_); }
+  FUSIUM_DEVICE void wait_until_empty() const { empty().wait(parity() ^ 1); }
+  FUSIUM_DEVICE void wait_until_full() const { full().wait(parity()); }
 
   /// By a whole consumer warp, once it has done with the stage. Moves on to the next.
   FUSIUM_DEVICE void release() {
     if (elect_one()) empty().arrive();
+    __syncwarp();  // Costs nothing, and keeps the assembler from taking the loop around this for divergent.
     advance();
   }
 
  private:
+  FUSIUM_DEVICE u32 parity() const { return count_ / kLap % 2; }
+
   u32 barriers_;
-  int stage_ = 0;
-  u32 parity_ = 0;
+  u32 count_ = 0;  ///< kLap for each time round, plus the stage.
 };
 
 /// Has warpgroups issue their products in rotation. Left alone they fall into step, and then all want the tensor cores

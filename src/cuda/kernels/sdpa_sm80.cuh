@@ -53,7 +53,7 @@ class SdpaSm80 {
       for (int i = 0; i < kStrips; ++i) {
         softmax[i].add_tile(s[i], weights[i], o[i], key, false, StripMask(schedule, first_row + 16 * i), schedule, p.scale);
       }
-      multiply_outputs(o, weights);
+      multiply_outputs(o, weights, p.v.columns);
     }
 
     FUSIUM_UNROLL
@@ -149,7 +149,7 @@ class SdpaSm80 {
     }
   }
 
-  static FUSIUM_DEVICE void multiply_outputs(float (&o)[kStrips][kOutputs], const typename Softmax::Weights (&weights)[kStrips]) {
+  static FUSIUM_DEVICE void multiply_outputs(float (&o)[kStrips][kOutputs], const typename Softmax::Weights (&weights)[kStrips], int v_dim) {
     if constexpr (kSplit) {
       // A lane holds keys 2t and 2t + 1 where the instruction wants t and t + 4. The order of a sum is free, so V's rows
       // are read in the lane's order instead.
@@ -158,6 +158,8 @@ class SdpaSm80 {
       for (int i = 0; i < kKeys / 2; ++i) a[i / 4].set(i % 2 * 2 + half_of(i), __uint_as_float(weights[0][i]));
       FUSIUM_UNROLL
       for (int column = 0; column < C.v_dim; column += 8) {
+        // The branch also keeps the compiler from holding all of V's operands at once.
+        if (column % 64 == 0 && column >= v_dim) break;
         float large[4] = {};
         float small[4] = {};
         FUSIUM_UNROLL

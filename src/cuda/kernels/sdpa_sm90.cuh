@@ -1,12 +1,12 @@
 // Attention's forward pass on Hopper, in 16-bit types.
 //
-// A persistent block has one producer warpgroup, in which one warp each loads Q, K and V by TMA, and consumer
+// A persistent block has one producer warpgroup, in which one warp loads Q and another K and V by TMA, and consumer
 // warpgroups of 64 query rows each. A consumer alternates between a turn on the tensor cores, in which it adds the last
 // tile's P V and computes the next tile's Q K^T, and that tile's softmax, which hides behind the others' turns. The next
 // tile may belong to the next piece of work, so the tensor cores do not drain between pieces.
 //
-// A consumer thread holds keys / 2 scores, keys / 4 packed weights and v_dim / 2 outputs, and perhaps head_dim / 4 words
-// of Q. It may have 232 registers if there are two consumers, and 160 if there are three.
+// A consumer thread holds keys / 2 scores, keys / 4 packed weights and v_dim / 2 outputs. It may have 232 registers if
+// there are two consumers, 160 if three and 112 if four.
 #pragma once
 
 #include "cuda/kernels/pipeline_sm90.cuh"
@@ -29,9 +29,10 @@ class SdpaSm90 {
     if (warp == 0 && elect_one()) {
       prefetch_map(p.q.map);
       for (int consumer = 0; consumer < C.warpgroups; ++consumer) q_ring(consumer).init(4);
-    } else if ((warp == 1 || warp == 2) && elect_one()) {
-      prefetch_map(warp == 1 ? p.k.map : p.v.map);
-      kv_ring(warp - 1).init(4 * consumers());
+    } else if (warp == 1 && elect_one()) {
+      prefetch_map(p.k.map);
+      prefetch_map(p.v.map);
+      kv_ring().init(4 * consumers());
     }
     __syncthreads();
 
@@ -39,8 +40,7 @@ class SdpaSm90 {
       release_registers<kProducerRegisters>();
       if (!elect_one()) return;
       if (warp == 0) produce_q(p);
-      if (warp == 1) produce_kv<KTile>(p, p.k, kv_ring(0), k_tile);
-      if (warp == 2) produce_kv<VTile>(p, p.v, kv_ring(1), v_tile);
+      if (warp == 1) produce_kv(p);
     } else {
       claim_registers<kConsumerRegisters>();
       Consumer(p, warp - 4).run();
@@ -68,20 +68,17 @@ class SdpaSm90 {
 
   static FUSIUM_DEVICE int consumers() { return static_cast<int>(blockDim.x / 128) - 1; }
 
-  static FUSIUM_DEVICE QTile q_tile(int consumer, int stage) {
-    return {shared_base() + (consumer * C.q_stages + stage) * QTile::kBytes};
+  static FUSIUM_DEVICE QTile q_tile(int consumer, int stage) { return QTile(0, consumer * C.q_stages + stage); }
+  static FUSIUM_DEVICE KTile k_tile(int stage) { return KTile(kKOffset, stage); }
+  static FUSIUM_DEVICE VTile v_tile(int stage) { return VTile(kVOffset, stage); }
+  static FUSIUM_DEVICE OTile o_tile(int warp) { return OTile(kOOffset, warp); }
+  static FUSIUM_DEVICE SdpaWork& work_slot(int consumer, u32 round) {
+    constexpr u32 kSlots = SdpaSm90Config::kWorkSlots;
+    return shared_at<SdpaWork>(shared_base() + kWorkOffset + (consumer * kSlots + round % kSlots) * sizeof(SdpaWork));
   }
-  static FUSIUM_DEVICE KTile k_tile(int stage) { return {shared_base() + kKOffset + stage * KTile::kBytes}; }
-  static FUSIUM_DEVICE VTile v_tile(int stage) { return {shared_base() + kVOffset + stage * VTile::kBytes}; }
-  static FUSIUM_DEVICE OTile o_tile(int warp) { return {shared_base() + kOOffset + warp * OTile::kBytes}; }
-  static FUSIUM_DEVICE SdpaWork& work_slot(int consumer, int stage) {
-    return shared_at<SdpaWork>(shared_base() + kWorkOffset + (consumer * C.q_stages + stage) * sizeof(SdpaWork));
-  }
-  static FUSIUM_DEVICE KvRing kv_ring(int which) {
-    return KvRing(shared_base() + kBarrierOffset + which * KvRing::kBarrierBytes);
-  }
+  static FUSIUM_DEVICE KvRing kv_ring() { return KvRing(shared_base() + kBarrierOffset); }
   static FUSIUM_DEVICE QRing q_ring(int consumer) {
-    return QRing(shared_base() + kBarrierOffset + 2 * KvRing::kBarrierBytes + consumer * QRing::kBarrierBytes);
+    return QRing(shared_base() + kBarrierOffset + KvRing::kBarrierBytes + consumer * QRing::kBarrierBytes);
   }
 
   /// Calls body(work) for each piece of this block's work. There is at least one.
@@ -102,7 +99,7 @@ class SdpaSm90 {
       const int head = work.kv_head * p.q.head;
       const int batch = work.batch * p.q.batch;
       const auto row_of = [&](int consumer) { return p.schedule.position_of(work.row + 64 * consumer); };
-      if constexpr (C.q_stages == 1 && !C.q_in_registers) {  // The buffer comes free only just before it is needed.
+      if constexpr (C.q_stages == 1) {  // The buffer comes free only just before it is needed.
         for (int consumer = 0; consumer < consumers(); ++consumer) {
           for (int i = 0; i < QTile::kPanels; ++i) tma_prefetch(p.q.map, 64 * i, work.member, row_of(consumer), head, batch);
         }
@@ -110,7 +107,7 @@ class SdpaSm90 {
       for (int consumer = 0; consumer < consumers(); ++consumer) {
         const QRing ring = q_ring(consumer).at(position);
         ring.wait_until_empty();
-        work_slot(consumer, ring.stage()) = work;
+        work_slot(consumer, ring.count()) = work;
         ring.full().arrive_expecting(QTile::kBytes);
         for (int i = 0; i < QTile::kPanels; ++i) {
           tma_load(q_tile(consumer, ring.stage()).panel(i), ring.full(), p.q.map, 64 * i, work.member, row_of(consumer), head, batch);
@@ -121,130 +118,111 @@ class SdpaSm90 {
   }
 
   template <class Tile>
-  static FUSIUM_DEVICE void produce_kv(const Params& p, const HeadMap& source, KvRing ring, Tile (*tile)(int)) {
+  static FUSIUM_DEVICE void load_keys(Tile tile, Barrier done, const HeadMap& source, const SdpaWork& work, int key) {
+    for (int i = 0; i < Tile::kPanels; ++i) {
+      tma_load(tile.panel(i), done, source.map, 64 * i, key, work.kv_head * source.head, work.batch * source.batch);
+    }
+  }
+
+  /// A tile's K completes one stage, and its V begins the next.
+  static FUSIUM_DEVICE void produce_kv(const Params& p) {
+    KvRing ring = kv_ring();
     for_each_work(p.schedule, [&](const SdpaWork& work) {
       for (int key = work.key_begin; key < work.key_end; key += kKeys) {
-        ring.wait_until_empty();
-        ring.full().arrive_expecting(Tile::kBytes);
-        for (int i = 0; i < Tile::kPanels; ++i) {
-          tma_load(tile(ring.stage()).panel(i), ring.full(), source.map, 64 * i, key, work.kv_head * source.head, work.batch * source.batch);
-        }
+        ring.full().arrive_expecting(KTile::kBytes);
+        load_keys(k_tile(ring.stage()), ring.full(), p.k, work, key);
         ring.advance();
+        ring.wait_until_empty();
+        ring.full().expect(VTile::kBytes);
+        load_keys(v_tile(ring.stage()), ring.full(), p.v, work, key);
       }
     });
+    ring.full().arrive();
   }
 
   class Consumer {
    public:
     FUSIUM_DEVICE Consumer(const Params& p, int warp)
-        : p_(p), warp_(warp), q_ring_(q_ring(warp / 4)), k_ring_(kv_ring(0)), v_ring_(kv_ring(1)), turns_(warp / 4, (C.experiment & 1) ? 1 + warp / 4 : consumers()) {}
+        : p_(p), warp_(warp), q_ring_(q_ring(warp / 4)), kv_ring_(kv_ring()), turns_(warp / 4, consumers()) {}
 
     FUSIUM_DEVICE void run() {
-      SdpaWork work = take_work();
-      k_ring_.wait_until_full();
-      take();
+      q_ring_.wait_until_full();
+      begin_turn();
       issue_scores();
-      pass();
-      finish_scores();
+      turns_.pass();
+      end_turn();
 
       for (;;) {
+        const SdpaWork& work = work_slot(warp_ / 4, q_ring_.count());
         const bool first = attend(work);
-        v_ring_.wait_until_full();
-        if (work.last != 0) {
-          take();
+        const bool last = uniform(work.last) != 0;
+        begin_turn();
+        if (last) {
           issue_outputs(first);
-          pass();
-          finish_outputs<0>();
+          turns_.pass();
+          wait_for_outputs<0>();
           store(work);
           break;
         }
-        SdpaWork next;
-        if constexpr (C.q_in_registers) next = take_work();
-        take();
         issue_outputs(first);
-        if constexpr (!C.q_in_registers) next = take_work();
-        k_ring_.wait_until_full();
+        q_ring_.wait_until_full();
         issue_scores();
-        pass();
-        finish_outputs<1>();
+        turns_.pass();
+        wait_for_outputs<1>();
         store(work);
-        finish_scores();
-        work = next;
+        end_turn();
       }
       if constexpr (C.store == SdpaStore::staged) wait_for_stores<0>();
     }
 
    private:
-    FUSIUM_DEVICE void take() { if constexpr (!(C.experiment & 1)) turns_.take(); }
-    FUSIUM_DEVICE void pass() { if constexpr (!(C.experiment & 1)) turns_.pass(); }
-
     /// From the first tile's scores to the last tile's weights. Returns whether those were the same tile.
     FUSIUM_DEVICE bool attend(const SdpaWork& work) {
-      const StripMask mask(p_.schedule, work.row + 16 * warp_);
+      const StripMask mask(p_.schedule, uniform(work.row) + 16 * warp_);
+      const int first_key = uniform(work.key_begin);
+      const int last_key = uniform(work.key_end) - kKeys;
       softmax_.reset();
-      bool first = true;
-      for (int key = work.key_begin;; key += kKeys) {
-        const bool last = key + kKeys >= work.key_end;
-        if (last && !C.q_in_registers) q_ring_.release();
+      if (first_key >= last_key) q_ring_.release();
+      for (int key = first_key;;) {
+        const bool first = key == first_key;
         softmax_.add_tile(s_, weights_, o_, key, first, mask, p_.schedule, p_.scale);
-        if (last) return first;
+        if (key >= last_key) return first;
 
-        v_ring_.wait_until_full();
-        k_ring_.wait_until_full();
-        take();
+        begin_turn();
         issue_outputs(first);
-        if constexpr (C.experiment & 2) pass();
         issue_scores();
-        if constexpr (!(C.experiment & 2)) pass();
-        finish_outputs<1>();
-        finish_scores();
-        first = false;
+        turns_.pass();
+        end_turn();
+        pin(o_);
+        key += kKeys;
+        if (key >= last_key) q_ring_.release();
       }
     }
 
-    FUSIUM_DEVICE SdpaWork take_work() {
-      q_ring_.wait_until_full();
-      SdpaWork work = work_slot(warp_ / 4, q_ring_.stage());
-      work.row = uniform(work.row);
-      work.key_begin = uniform(work.key_begin);
-      work.key_end = uniform(work.key_end);
-      work.last = uniform(work.last);
-      if constexpr (C.q_in_registers) {
-        const QTile tile = q_tile(warp_ / 4, q_ring_.stage());
-        FUSIUM_UNROLL
-        for (int step = 0; step < C.head_dim / 16; ++step) {
-          load_matrices(q_ + 4 * step, tile.chunk(16 * (warp_ % 4) + lane_index() % 16, 2 * step + lane_index() / 16));
-        }
-        pin(q_);
-        __syncwarp();
-        q_ring_.release();
-      }
-      return work;
+    FUSIUM_DEVICE void begin_turn() {
+      kv_ring_.wait_until_full();
+      turns_.take();
+    }
+
+    FUSIUM_DEVICE void end_turn() {
+      wait_for_products<0>();
+      pin(s_);
+      kv_ring_.release();
     }
 
     FUSIUM_DEVICE void issue_scores() {
-      const KTile k = k_tile(k_ring_.stage());
+      const QTile q = q_tile(warp_ / 4, q_ring_.stage());
+      const KTile k = k_tile(kv_ring_.stage());
       begin_products();
       FUSIUM_UNROLL
       for (int step = 0; step < C.head_dim / 16; ++step) {
-        if constexpr (C.q_in_registers) {
-          Wgmma<T, kKeys>::template run<Major::k>(s_, q_ + 4 * step, k.k_major(step), step > 0);
-        } else {
-          const QTile q = q_tile(warp_ / 4, q_ring_.stage());
-          Wgmma<T, kKeys>::template run<Major::k, Major::k>(s_, q.k_major(step), k.k_major(step), step > 0);
-        }
+        Wgmma<T, kKeys>::template run<Major::k, Major::k>(s_, q.k_major(step), k.k_major(step), step > 0);
       }
       commit_products();
     }
 
-    FUSIUM_DEVICE void finish_scores() {
-      wait_for_products<0>();
-      pin(s_);
-      k_ring_.release();
-    }
-
     FUSIUM_DEVICE void issue_outputs(bool first) {
-      const VTile v = v_tile(v_ring_.stage());
+      const VTile v = v_tile(kv_ring_.stage());
       pin(weights_);
       pin(o_);
       begin_products();
@@ -256,22 +234,21 @@ class SdpaSm90 {
     }
 
     template <int kPending>
-    FUSIUM_DEVICE void finish_outputs() {
+    FUSIUM_DEVICE void wait_for_outputs() {
       wait_for_products<kPending>();
       pin(o_);
-      v_ring_.release();
     }
 
     FUSIUM_DEVICE void store(const SdpaWork& work) {
-      const int first = work.row + 16 * warp_;
+      const int first = uniform(work.row) + 16 * warp_;
       if (first < 0 || first >= p_.schedule.packed_rows()) return;
       softmax_.normalize(o_);
-      if constexpr (C.store == SdpaStore::staged) store_staged(o_, work, first);
+      if constexpr (C.store == SdpaStore::staged) store_staged(work, first);
       store_strip<Out, C.store>(o_, softmax_, p_.output, p_.schedule, work, first, p_.scale);
     }
 
     /// Each warp has a tile of its own, so no barrier is needed. Lane 0 owns the copies.
-    FUSIUM_DEVICE void store_staged(const float (&o)[C.v_dim / 2], const SdpaWork& work, int first) {
+    FUSIUM_DEVICE void store_staged(const SdpaWork& work, int first) {
       const OTile tile = o_tile(warp_);
       wait_for_stores<0>();
       __syncwarp();
@@ -280,7 +257,7 @@ class SdpaSm90 {
         u32 r[4] = {};
         FUSIUM_UNROLL
         for (int j = 0; j < 4; ++j) {
-          if (i + 2 * j < C.v_dim / 2) r[j] = pack<Out>(o[i + 2 * j], o[i + 2 * j + 1]);
+          if (i + 2 * j < C.v_dim / 2) r[j] = pack<Out>(o_[i + 2 * j], o_[i + 2 * j + 1]);
         }
         store_matrices(tile.chunk(lane_index() % 16, i / 4 + lane_index() / 16), r);
       }
@@ -298,11 +275,9 @@ class SdpaSm90 {
     const Params& p_;
     int warp_;  ///< Among the consumers' warps.
     QRing q_ring_;
-    KvRing k_ring_;
-    KvRing v_ring_;
+    KvRing kv_ring_;
     Turns turns_;
     Softmax softmax_;
-    u32 q_[C.q_in_registers ? C.head_dim / 4 : 1];
     float s_[kKeys / 2];
     typename Softmax::Weights weights_;
     float o_[C.v_dim / 2];

@@ -45,22 +45,34 @@ class OnlineSoftmax {
     max[0] = max[1] = -infinity();
     sum[0] = sum[1] = 0;
     settled_ = false;
+    plain_end_ = 0;
   }
 
   /// Takes the scores of the keys from `key` on. `first` says that `o` holds nothing yet.
   template <int kOutputs>
   FUSIUM_DEVICE void add_tile(float (&s)[kScores], Weights& p, float (&o)[kOutputs], int key, bool first,
                               const StripMask& mask, const SdpaSchedule& schedule, ScoreScale scale) {
+    bool exact = !settled_;
+    if constexpr (kHalf) {
+      if (key < plain_end_) {
+        float tile_sum[2];
+        const float offset[2] = {-max[0] * scale.log2_factor, -max[1] * scale.log2_factor};
+        exponentiate<false>(s, p, tile_sum, scale.log2_factor, offset, kKeys);
+        if (small_enough(tile_sum)) return add(tile_sum);
+        exact = true;
+      }
+    }
     if (scale.sign != 1) {
       FUSIUM_UNROLL
       for (int i = 0; i < kScores; ++i) s[i] *= scale.sign;
     }
     if (key + kKeys <= mask.all_see) {
-      weigh<false>(s, p, o, first, scale.log2_factor, kKeys);
+      weigh<false>(s, p, o, first, true, scale.log2_factor, kKeys);
     } else {
       hide(s, key, mask, schedule);
-      weigh<true>(s, p, o, first, scale.log2_factor, mask.any_sees - key);
+      weigh<true>(s, p, o, first, exact, scale.log2_factor, mask.any_sees - key);
     }
+    plain_end_ = settled_ && scale.sign == 1 ? mask.all_see - kKeys + 1 : 0;
   }
 
   /// Sums across the quad and divides the outputs. A row that saw no key gets zeros.
@@ -98,8 +110,18 @@ class OnlineSoftmax {
     });
   }
 
+  static FUSIUM_DEVICE bool small_enough(const float (&tile_sum)[2]) {
+    return __all_sync(kWholeWarp, tile_sum[0] + tile_sum[1] < kLargestSum);
+  }
+
+  FUSIUM_DEVICE void add(const float (&tile_sum)[2]) {
+    sum[0] += tile_sum[0];
+    sum[1] += tile_sum[1];
+  }
+
+  /// Unless `exact`, tries the maximum at hand first.
   template <bool kEdge, int kOutputs>
-  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, float factor, int live) {
+  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, bool exact, float factor, int live) {
     if constexpr (kEdge) {
       FUSIUM_UNROLL
       for (u32& weight : p) weight = 0;
@@ -107,13 +129,13 @@ class OnlineSoftmax {
     }
     float tile_sum[2];
 #pragma unroll 1
-    for (bool exact = !settled_;; exact = true) {
+    for (;; exact = true) {
       if (exact) raise_max<kEdge>(s, o, first, factor, live);
-      exponentiate<kEdge>(s, p, tile_sum, factor, live);
-      if (exact || __all_sync(kWholeWarp, tile_sum[0] + tile_sum[1] < kLargestSum)) break;
+      const float offset[2] = {settled_ ? -max[0] * factor : 0, settled_ ? -max[1] * factor : 0};
+      exponentiate<kEdge>(s, p, tile_sum, factor, offset, live);
+      if (exact || small_enough(tile_sum)) break;
     }
-    sum[0] += tile_sum[0];
-    sum[1] += tile_sum[1];
+    add(tile_sum);
   }
 
   /// Makes `max` the true maximum so far. Unless that leaves it settled, subtracts it from the scores.
@@ -148,8 +170,7 @@ class OnlineSoftmax {
   }
 
   template <bool kEdge>
-  FUSIUM_DEVICE void exponentiate(const float (&s)[kScores], Weights& p, float (&tile_sum)[2], float factor, int live) const {
-    const float offset[2] = {settled_ ? -max[0] * factor : 0, settled_ ? -max[1] * factor : 0};
+  static FUSIUM_DEVICE void exponentiate(const float (&s)[kScores], Weights& p, float (&tile_sum)[2], float factor, const float (&offset)[2], int live) {
     tile_sum[0] = tile_sum[1] = -0.0F;  // Adding to -0 is no instruction.
     for_live_groups<kEdge>(live, [&](int group) {
       FUSIUM_UNROLL
@@ -167,6 +188,7 @@ class OnlineSoftmax {
     });
   }
 
+  int plain_end_;  ///< Tiles that start before this key need nothing but the first try.
   bool settled_;  ///< Whether, in the whole warp, `max` is moderate enough to be folded into one multiply-add.
 };
 

@@ -14,9 +14,10 @@ struct SwizzledTile {
   static constexpr int kBytes = kPanels * kPanelSize;
   static_assert(kRows % 8 == 0);
 
-  u32 base;  ///< A multiple of kTileAlignment.
+  /// The `index`-th of a row of tiles that begins `offset` bytes into shared memory, a multiple of kTileAlignment.
+  FUSIUM_DEVICE explicit SwizzledTile(int offset, int index = 0) : start_(offset / 16 + index * (kBytes / 16)) {}
 
-  FUSIUM_DEVICE u32 panel(int index) const { return base + index * kPanelSize; }
+  FUSIUM_DEVICE u32 panel(int index) const { return shared_base() + 16 * start_ + index * kPanelSize; }
 
   /// The address of a row's `index`-th chunk of 16 bytes.
   FUSIUM_DEVICE u32 chunk(int row, int index) const {
@@ -34,8 +35,10 @@ struct SwizzledTile {
   // between groups of eight rows. Bit 62 selects the 128-byte swizzle.
   FUSIUM_DEVICE u64 descriptor(int offset) const {
     constexpr u64 kHigh = (u64{1} << 62) | (u64{kTileAlignment / 16} << 32);
-    return kHigh | (base / 16 % 0x4000 + (offset / 16 + (kPanelSize / 16 << 16)));
+    return kHigh | (shared_base() / 16 % 0x4000 + start_ + (offset / 16 + (kPanelSize / 16 << 16)));
   }
+
+  u32 start_;  ///< In the descriptor's units, which leaves one addition for each use.
 };
 
 }  // namespace fusium::cuda

@@ -28,7 +28,7 @@ SdpaSm80Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
     const i64 rows = i64{p.q_len} * p.group();
     const bool plenty = rows > 64 && i64{p.batch} * p.kv_heads * ceil_div(rows, 128) >= 2 * i64{gpu.multiprocessors};
     if (plenty && config.v_dim <= 128 && config.head_dim <= 128 && config.vector_loads) config.strips = 2;
-    if (config.v_dim * config.strips > 192) config.keys = 32;
+    if (config.v_dim * config.strips > 192 || config.head_dim + config.v_dim > 384) config.keys = 32;
   }
   config.keys = knob("keys", config.keys);
   config.strips = knob("strips", config.strips);

@@ -24,56 +24,64 @@ Refusal check_layout(std::string_view name, const HeadLayout& layout, int rows, 
   return std::nullopt;
 }
 
-/// The tile sizes, which depend on the head sizes alone: registers decide.
-SdpaSm90Config choose_tiles(const SdpaProblem& p) {
-  SdpaSm90Config c{};
-  c.head_dim = round_up(p.head_dim, 16);
-  c.v_dim = round_up(p.v_dim, 8);
-  c.warpgroups = c.head_dim + c.v_dim <= 160 ? 3 : 2;
-  c.keys = c.warpgroups == 3 ? (c.v_dim <= 64 ? 128 : 96) : c.v_dim > 128 ? (c.head_dim + c.v_dim <= 384 && c.v_dim <= 192 ? 96 : 80) : c.head_dim <= 192 ? 128 : 96;
-  c.q_in_registers = false;
+constexpr int kShortTile = 64;
+
+bool fits(const SdpaSm90Config& c, const GpuInfo& gpu) {
+  // What is left for scores, weights and outputs, beside the registers that addresses and the softmax need.
+  const int registers = c.warpgroups == 4 ? 84 : c.warpgroups == 3 ? 128 : 184;
+  return c.keys * 3 / 4 + c.v_dim / 2 <= registers && c.shared_bytes() <= gpu.shared_bytes;
+}
+
+/// As many consumers as there is room for, since they share each load and hide each other's softmax.
+SdpaSm90Config base_config(const SdpaProblem& p, const GpuInfo& gpu) {
+  SdpaSm90Config c{.head_dim = round_up(p.head_dim, 16), .v_dim = round_up(p.v_dim, 8), .keys = kShortTile, .warpgroups = 4,
+                   .q_stages = 1, .kv_stages = 2, .store = SdpaStore::vectors};
+  while (c.warpgroups > 2 && !fits(c, gpu)) --c.warpgroups;
   c.warpgroups = knob("wg", c.warpgroups);
-  c.keys = knob("keys", c.keys);
-  c.q_in_registers = knob("qreg", c.q_in_registers);
-  c.experiment = knob("x", 0);
   return c;
 }
 
-/// Spends shared memory on buffers, the most useful first.
-void choose_buffers(SdpaSm90Config& c, SdpaStore store, bool may_stage, const GpuInfo& gpu) {
-  c.q_stages = 1;
-  c.kv_stages = 2;
-  c.store = store;
+int longest_tile(SdpaSm90Config c, const GpuInfo& gpu) {
+  c.keys = 128;
+  while (c.keys > kShortTile && !fits(c, gpu)) c.keys -= 16;
+  return c.keys;
+}
+
+/// Spends what shared memory is left on buffers, the most useful first.
+void choose_buffers(SdpaSm90Config& c, bool may_stage, const GpuInfo& gpu) {
   const auto try_setting = [&](auto& field, auto value) {
     const auto before = std::exchange(field, value);
     if (c.shared_bytes() > gpu.shared_bytes) field = before;
   };
+  try_setting(c.kv_stages, knob("kv0", 3));
   if (may_stage && knob("staged", 1)) try_setting(c.store, SdpaStore::staged);
-  if (!c.q_in_registers) try_setting(c.q_stages, knob("qs", 2));
-  try_setting(c.kv_stages, knob("kvs", 3));
-  try_setting(c.kv_stages, knob("kvs", 4));
-  try_setting(c.q_stages, knob("qs", c.q_stages + 1));
+  if (c.store != SdpaStore::parts) try_setting(c.q_stages, knob("qs", 2));
+  for (const int stages : {4, 5, 8}) try_setting(c.kv_stages, knob("kvs", stages));
 }
 
 struct Shape {
+  int keys;
   int consumers;
   SdpaSchedule schedule;
 };
 
-/// Fewer consumers make more and shorter tiles, but one alone cannot hide its softmax.
+/// Fewer consumers make more tiles for a GPU that has too few, and a shorter tile may waste less on the last keys. Keys
+/// are split only in short tiles, so that one head size never needs more than four kernels.
 Shape choose_shape(const SdpaProblem& p, const SdpaSm90Config& c, const GpuInfo& gpu) {
-  const double products = c.head_dim + c.v_dim;  // One consumer's time for a key, in 1/32 of a cycle.
-  constexpr double kSoftmax = 180;
   Shape best{};
   double shortest = 0;
-  for (int consumers = c.warpgroups; consumers >= 1; --consumers) {
-    if (knob("consumers", consumers) != consumers) continue;
-    const SdpaTiling tiling{.rows = 64 * consumers, .row_unit = 64, .keys = c.keys, .blocks = gpu.multiprocessors, .overhead = 96, .may_split = knob("split", 1) != 0};
-    const SdpaSchedule schedule = make_schedule(p, tiling, gpu);
-    const double length = schedule_length(schedule, tiling) * std::max(consumers * std::max(products, 140.0), products + kSoftmax);
-    if (best.consumers == 0 || length < 0.97 * shortest) {
-      best = {.consumers = consumers, .schedule = schedule};
-      shortest = length;
+  for (const int keys : {knob("keys", longest_tile(c, gpu)), knob("keys", kShortTile)}) {
+    for (int consumers = c.warpgroups; consumers >= 1; --consumers) {
+      if (knob("consumers", consumers) != consumers) continue;
+      const SdpaTiling tiling{.rows = 64 * consumers, .row_unit = 64, .keys = keys, .blocks = gpu.multiprocessors, .overhead = 96,
+                              .may_split = keys == kShortTile};
+      const SdpaSchedule schedule = make_schedule(p, tiling, gpu);
+      // As measured: a round of turns takes as long as 1.8 consumers more than it has, and as 12 keys more.
+      const double length = schedule_length(schedule, tiling) * (consumers + 1.8) * (1 + 12.0 / keys);
+      if (best.consumers == 0 || length < shortest) {
+        best = {.keys = keys, .consumers = consumers, .schedule = schedule};
+        shortest = length;
+      }
     }
   }
   return best;
@@ -119,7 +127,7 @@ Refusal check(const SdpaProblem& p) {
 }
 
 Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
-  SdpaSm90Config c = choose_tiles(p);
+  SdpaSm90Config c = base_config(p, gpu);
   const Shape shape = choose_shape(p, c, gpu);
   SdpaSchedule schedule = shape.schedule;
   schedule.section = lesser(knob("section", schedule.section), schedule.streams);
@@ -127,7 +135,9 @@ Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
   Program program;
   const SdpaDestination destination(p, schedule.splits, program);
   const bool may_stage = destination.store() == SdpaStore::vectors && p.out_dtype == p.dtype && !check_layout("O", p.o, p.q_len, p.group(), p.dtype);
-  choose_buffers(c, destination.store(), may_stage, gpu);
+  c.keys = shape.keys;
+  c.store = destination.store();
+  choose_buffers(c, may_stage, gpu);
 
   const HeadMapShape q = query_map(p, p.q.strides, p.head_dim, 64, schedule.pack_log2);
   const HeadMapShape k = key_map(p, p.k.strides, p.head_dim, c.keys);
@@ -136,9 +146,9 @@ Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
   program.add(
       {.name = "sdpa_sm90",
        .type = fmt::format("SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .warpgroups = {}, "
-                           ".q_stages = {}, .kv_stages = {}, .q_in_registers = {}, .store = SdpaStore({}), .experiment = {}}}>",
+                           ".q_stages = {}, .kv_stages = {}, .store = SdpaStore({})}}>",
                            to_string(p.dtype), to_string(destination.dtype()), c.head_dim, c.v_dim, c.keys, c.warpgroups,
-                           c.q_stages, c.kv_stages, c.q_in_registers, fmt::underlying(c.store), c.experiment),
+                           c.q_stages, c.kv_stages, fmt::underlying(c.store)),
        .wgmma = {{p.dtype, c.keys}, {p.dtype, c.v_dim}}},
       {.blocks = lesser(schedule.count(), gpu.multiprocessors), .threads = 128 * (1 + shape.consumers), .shared_bytes = c.shared_bytes()},
       [=, staged = c.store == SdpaStore::staged, scale = p.score_scale()](const Arguments& arguments) {

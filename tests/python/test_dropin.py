@@ -1,0 +1,144 @@
+import contextlib
+
+import pytest
+import torch
+from formulas import assert_accurate, attention
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import fusium
+import fusium.torch
+
+
+def served():
+    return fusium.torch.stats().served.total()
+
+
+def qkv(device="cpu", heads=4, kv_heads=4):
+    return [torch.randn(2, count, 30, 16, device=device) for count in (heads, kv_heads, kv_heads)]
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_serves_attention(device, mode):
+    q, k, v = qkv(device, kv_heads=2)
+    with fusium.torch.enabled(strict=True), mode():
+        o = sdpa(q, k, v, is_causal=True, scale=0.7, enable_gqa=True)
+    assert_accurate(o, attention, q, k, v, causal=True, scale=0.7)
+    assert fusium.torch.stats().served == {("sdpa", "simd" if device == "cpu" else "sm80"): 1}
+
+
+def test_serves_under_autocast(device):
+    q, k, v = qkv(device)
+    with fusium.torch.enabled(strict=True), torch.autocast(device, torch.bfloat16):
+        o = sdpa(q, k, v)
+    assert served() == 1
+    assert torch.equal(o, fusium.sdpa(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((5, 8), (7, 8)), ((3, 5, 8), (3, 7, 8)), ((2, 3, 2, 5, 8), (3, 2, 7, 8)), ((2, 4, 5, 8), (1, 1, 7, 8))],
+    ids=str,
+)
+def test_ranks_and_broadcasting_match_pytorch(shapes):
+    q, k = map(torch.randn, shapes)
+    with fusium.torch.enabled(strict=True):
+        o = sdpa(q, k, k)
+    torch.testing.assert_close(o, sdpa(q, k, k))
+    assert served() == 1
+
+
+def with_gradient(q, k, v):
+    q = q.clone().requires_grad_()
+    return torch.autograd.grad(sdpa(q, k, v).square().sum(), q)[0]
+
+
+def with_tangent(q, k, v):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(sdpa(forward_ad.make_dual(q, k)[0], k[0], v[0])).tangent
+
+
+def with_dropout(q, k, v):
+    torch.manual_seed(1)
+    return sdpa(q, k, v, dropout_p=0.5)
+
+
+def with_backend(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        return sdpa(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda q, k, v: sdpa(q, k, v, torch.ones(30, 30)), "attn_mask"),
+        (lambda q, k, v: sdpa(q.double(), k.double(), v.double()), "attention"),
+        (lambda q, k, v: sdpa(torch._neg_view(q), k, v), "not plain memory"),
+        (with_gradient, "gradient"),
+        (with_tangent, "gradient"),
+        (with_dropout, "dropout"),
+        (with_backend, "sdpa_kernel"),
+    ],
+)
+def test_hands_back_what_it_does_not_serve(call, reason):
+    inputs = qkv()
+    expected = call(*inputs)
+    with fusium.torch.enabled():
+        assert torch.equal(call(*inputs), expected)
+    ((counted, count),) = fusium.torch.stats().handed_back.items()
+    assert reason in counted
+    assert (count, served()) == (1, 0)
+    with fusium.torch.enabled(strict=True), pytest.raises(fusium.Error, match=reason):
+        call(*inputs)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_and_nested_tensors_still_work():
+    def nested(x):
+        x = torch.nested.nested_tensor([x[0], x[1, :, :9]])
+        return sdpa(x, x, x).unbind()
+
+    q, k, v = qkv()
+    calls = [
+        lambda: torch.vmap(sdpa)(q, k, v),
+        lambda: torch.func.grad(lambda x: sdpa(x, k, v).square().sum())(q),
+        lambda: torch.compile(lambda *x: sdpa(*x) + 1, backend="aot_eager", fullgraph=True)(q, k, v),
+        lambda: nested(q),
+    ]
+    with fusium.torch.enabled():
+        results = [call() for call in calls]
+    torch.testing.assert_close(results, [call() for call in calls])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: sdpa(*qkv(kv_heads=2)),
+        lambda: sdpa(*qkv(kv_heads=3), enable_gqa=True),
+        lambda: sdpa(*qkv()[:2], torch.ones(2, 4, 30, 16).half()),
+    ],
+)
+def test_bad_calls_raise_pytorchs_own_errors(call):
+    with pytest.raises(RuntimeError) as stock:
+        call()
+    with fusium.torch.enabled(), pytest.raises(RuntimeError) as ours:
+        call()
+    assert (ours.type, str(ours.value)) == (stock.type, str(stock.value))
+
+
+def test_enabling_nests_and_disabling_restores():
+    inputs = qkv()
+    fusium.torch.enable()
+    with fusium.torch.enabled(ops=[]):
+        sdpa(*inputs)
+    assert served() == 0
+    sdpa(*inputs)
+    fusium.torch.disable()
+    sdpa(*inputs)
+    assert served() == 1
+
+
+def test_an_unknown_operation_is_refused():
+    with pytest.raises(fusium.Error, match="no operation 'softmax'; expected one of sdpa"):
+        fusium.torch.enable(["softmax"])
