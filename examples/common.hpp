@@ -32,7 +32,8 @@ Choices<T> select(const Choices<T>& choices, const std::string& flag, const std:
 
 /// By default an example runs in every type and layout on every device.
 struct Flags {
-  Choices<fusium::DType> dtypes{{"f32", fusium::DType::f32}, {"f16", fusium::DType::f16}, {"bf16", fusium::DType::bf16}};
+  Choices<fusium::DType> dtypes{
+      {"f32", fusium::DType::f32}, {"f16", fusium::DType::f16}, {"bf16", fusium::DType::bf16}};
   Choices<fusium::Layout> layouts;
   Choices<fusium::Device> devices;
   std::string engine;
@@ -57,14 +58,16 @@ struct Flags {
       } else if (flag == "--verify-cpu") {
         verify = true;
       } else {
-        throw std::invalid_argument("unknown flag '" + flag + "'; expected --dtype, --layout, --device, --engine or --verify-cpu");
+        throw std::invalid_argument("unknown flag '" + flag +
+                                    "'; expected --dtype, --layout, --device, --engine or --verify-cpu");
       }
     }
   }
 };
 
 /// A dense tensor of numbers drawn evenly from [low, high]: the same ones for the same seed on every device.
-inline fusium::Buffer random_buffer(const fusium::Device& device, const fusium::TensorDesc& desc, unsigned seed, float low = 0, float high = 1) {
+inline fusium::Buffer random_buffer(const fusium::Device& device, const fusium::TensorDesc& desc, unsigned seed,
+                                    float low = 0, float high = 1) {
   std::mt19937 generator(seed);
   std::vector<float> values(desc.elements());
   for (float& value : values) value = std::uniform_real_distribution<float>(low, high)(generator);
@@ -104,13 +107,15 @@ double time_calls(const fusium::Plan& plan, Execute execute) {
 
 inline bool matches(const std::vector<float>& values, const std::vector<float>& expected, fusium::DType dtype) {
   const float tolerance = dtype == fusium::DType::f32 ? 2e-4F : dtype == fusium::DType::f16 ? 5e-3F : 1e-2F;
-  return std::ranges::equal(values, expected, [&](float a, float b) { return std::abs(a - b) <= tolerance * (1 + std::abs(b)); });
+  return std::ranges::equal(values, expected,
+                            [&](float a, float b) { return std::abs(a - b) <= tolerance * (1 + std::abs(b)); });
 }
 
 using Run = Result(fusium::DType, fusium::Layout, const fusium::Device&, const std::string& engine);
 
 /// Runs and reports one combination. Returns false on a mismatch.
-inline bool report(Run run, const Flags& flags, fusium::DType dtype, fusium::Layout layout, const fusium::Device& device) {
+inline bool report(Run run, const Flags& flags, fusium::DType dtype, fusium::Layout layout,
+                   const fusium::Device& device) {
   Result result;
   try {
     result = run(dtype, layout, device, flags.engine);
@@ -119,8 +124,12 @@ inline bool report(Run run, const Flags& flags, fusium::DType dtype, fusium::Lay
     std::printf("skipped: %s\n", error.what());
     return true;
   }
-  const bool good = !flags.verify || matches(result.values, run(dtype, layout, fusium::Device::cpu(), "reference").values, dtype);
-  std::printf("engine %s, %.1f us%s\n ", result.engine.c_str(), result.microseconds, !flags.verify ? "" : good ? ", verified" : ", MISMATCH");
+  const bool good =
+      !flags.verify || matches(result.values, run(dtype, layout, fusium::Device::cpu(), "reference").values, dtype);
+  std::printf("engine %s, %.1f us%s\n ", result.engine.c_str(), result.microseconds,
+              !flags.verify ? ""
+              : good        ? ", verified"
+                            : ", MISMATCH");
   for (int i = 0; i < 10; ++i) std::printf(" %.4f", result.values[i]);
   std::printf("\n");
   return good;

@@ -26,7 +26,9 @@ def main(words: Sequence[str] | None = None) -> int:
     prompt = tokenizer(arguments.prompt, return_tensors="pt").to(arguments.device)
 
     def generate() -> str:
-        ids = model.generate(**prompt, max_new_tokens=arguments.tokens, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+        ids = model.generate(
+            **prompt, max_new_tokens=arguments.tokens, do_sample=False, pad_token_id=tokenizer.eos_token_id
+        )
         return str(tokenizer.decode(ids[0]))
 
     stock = generate()

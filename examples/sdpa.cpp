@@ -7,7 +7,8 @@
 
 namespace {
 
-example::Result attend(fusium::DType dtype, fusium::Layout layout, const fusium::Device& device, const std::string& engine) {
+example::Result attend(fusium::DType dtype, fusium::Layout layout, const fusium::Device& device,
+                       const std::string& engine) {
   const fusium::TensorDesc desc(dtype, {2, 4, 128, 128}, layout);  // Batch, heads, length, head size.
 
   fusium::Graph graph;
@@ -23,14 +24,14 @@ example::Result attend(fusium::DType dtype, fusium::Layout layout, const fusium:
   const fusium::Buffer v_data = example::random_buffer(device, desc, 3);
   const fusium::Buffer o_data(device, o.desc().bytes());
   const fusium::Buffer workspace(device, plan.workspace_size());
-  const double microseconds = example::time_calls(plan, [&] {
-    plan.execute({{q, q_data}, {k, k_data}, {v, v_data}, {o, o_data}}, workspace);
-  });
+  const double microseconds =
+      example::time_calls(plan, [&] { plan.execute({{q, q_data}, {k, k_data}, {v, v_data}, {o, o_data}}, workspace); });
   return {std::string(plan.steps().front().engine), microseconds, example::read(o_data, o.desc())};
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  return example::run_all("Attention", attend, {{"bhsd", fusium::Layout::bhsd}, {"bshd", fusium::Layout::bshd}}, argc, argv);
+  return example::run_all("Attention", attend, {{"bhsd", fusium::Layout::bhsd}, {"bshd", fusium::Layout::bshd}}, argc,
+                          argv);
 }

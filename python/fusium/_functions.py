@@ -41,12 +41,11 @@ def sdpa(
     if hasattr(q, "__torch_function__"):
         import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
 
-        o, lse = tensors.sdpa(q, k, v, alignment, scale, invert_scale, return_lse, out)
-        return (o, lse) if return_lse else o
+        return tensors.sdpa(q, k, v, alignment, scale, invert_scale, return_lse, out)
 
     inputs = as_numpy("q", q), as_numpy("k", k), as_numpy("v", v)
     target = None if out is None else as_numpy("out", out, written=True)
-    o, lse, _ = _native.sdpa(NUMPY, *inputs, alignment, scale, invert_scale, return_lse, target)
+    results = _native.sdpa(NUMPY, *inputs, alignment, scale, invert_scale, return_lse, target)
     restore = restorer(q)
-    o = restore(o) if out is None else out
-    return (o, restore(lse)) if return_lse else o
+    o = restore(results[0]) if out is None else out
+    return (o, restore(results[1])) if return_lse else o

@@ -15,7 +15,8 @@ const DLPackExchangeAPI* exchange_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, name, nb::none());
   if (capsule.is_none()) return nullptr;
   const auto* api = static_cast<const DLPackExchangeAPI*>(nb::cast<nb::capsule>(capsule).data("dlpack_exchange_api"));
-  return api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync != nullptr ? api : nullptr;
+  return api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync != nullptr ? api
+                                                                                                              : nullptr;
 }
 
 DType to_dtype(std::string_view name, DLDataType type) {
@@ -24,7 +25,8 @@ DType to_dtype(std::string_view name, DLDataType type) {
   if (type.code == kDLFloat && type.bits == 32) return DType::f32;
   if (type.code == kDLFloat && type.bits == 64) return DType::f64;
   constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  invalid("'{}' has elements of type {}{}; expected f16, bf16, f32 or f64", name, type.code < kinds.size() ? kinds[type.code] : "float", type.bits);
+  invalid("'{}' has elements of type {}{}; expected f16, bf16, f32 or f64", name,
+          type.code < kinds.size() ? kinds[type.code] : "float", type.bits);
 }
 
 }  // namespace
@@ -36,10 +38,13 @@ Array::Array(std::string_view name, nb::handle object) : api_(exchange_api(objec
     describe(name, tensor);
     return;
   }
-  if (!nb::hasattr(object, "__dlpack__")) invalid("'{}' is a {}; expected an array", name, nb::inst_name(object).c_str());
+  if (!nb::hasattr(object, "__dlpack__"))
+    invalid("'{}' is a {}; expected an array", name, nb::inst_name(object).c_str());
   // The capsule is borrowed, not consumed, so its own destructor releases the array.
-  capsule_ = object.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION));
-  const auto* managed = static_cast<const DLManagedTensorVersioned*>(nb::cast<nb::capsule>(capsule_).data("dltensor_versioned"));
+  capsule_ =
+      object.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION));
+  const auto* managed =
+      static_cast<const DLManagedTensorVersioned*>(nb::cast<nb::capsule>(capsule_).data("dltensor_versioned"));
   writable_ = (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0;
   describe(name, managed->dl_tensor);
 }
@@ -48,7 +53,8 @@ void Array::describe(std::string_view name, const DLTensor& tensor) {
   device_ = tensor.device;
   if (device_.device_type == kDLCUDAHost) device_ = {.device_type = kDLCPU, .device_id = 0};
   if (device_.device_type != kDLCPU && device_.device_type != kDLCUDA) {
-    fail(ErrorCode::unsupported, "'{}' is on a device of DLPack type {}; expected the CPU or a CUDA GPU", name, fmt::underlying(device_.device_type));
+    fail(ErrorCode::unsupported, "'{}' is on a device of DLPack type {}; expected the CPU or a CUDA GPU", name,
+         fmt::underlying(device_.device_type));
   }
   data_ = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   const auto rank = static_cast<std::size_t>(tensor.ndim);
@@ -63,7 +69,8 @@ Device Array::device(int threads) const {
 
 Stream Array::stream() const {
   Stream stream = nullptr;
-  if (api_ != nullptr && device_.device_type == kDLCUDA && api_->current_work_stream(kDLCUDA, device_.device_id, &stream) != 0) {
+  if (api_ != nullptr && device_.device_type == kDLCUDA &&
+      api_->current_work_stream(kDLCUDA, device_.device_id, &stream) != 0) {
     throw nb::python_error();
   }
   return stream;

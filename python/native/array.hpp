@@ -30,7 +30,7 @@ class Array {
   nb::object capsule_;
   TensorDesc desc_;
   void* data_ = nullptr;
-  DLDevice device_{};
+  DLDevice device_{.device_type = kDLCPU, .device_id = 0};
   bool writable_ = true;
 };
 

@@ -1,5 +1,8 @@
 #include "call.hpp"
 
+#include <unordered_map>
+#include <utility>
+
 #include "core/fail.hpp"
 #include "core/portable/prelude.hpp"
 
@@ -12,67 +15,147 @@ nb::object to_tuple(const Dims& dims) {
   return tuple;
 }
 
+/// The arguments of Host.empty.
+struct Allocation {
+  explicit Allocation(const TensorDesc& desc)
+      : shape(to_tuple(desc.shape)), strides(to_tuple(desc.strides)), dtype(nb::int_(static_cast<int>(desc.dtype))) {}
+
+  [[nodiscard]] nb::object make(nb::handle host, nb::handle like) const {
+    static const nb::handle empty = PyUnicode_InternFromString("empty");
+    return host.attr(empty)(like, shape, strides, dtype);
+  }
+
+  nb::object shape, strides, dtype;
+};
+
 }  // namespace
 
-BuildOptions& engine_choice() {
-  static BuildOptions options;
-  return options;
+struct Call::Prepared {
+  Plan plan;
+  std::vector<Tensor> tensors;  ///< Those of the arguments, and then those of the results to allocate.
+  std::vector<Allocation> results;
+  Allocation workspace;
+  nb::str engine;
+};
+
+namespace {
+
+/// Only code that holds the GIL touches it.
+struct Shared {
+  static constexpr std::size_t kMaxPlans = 2048;
+
+  BuildOptions engines;
+  std::unordered_map<std::string, std::shared_ptr<const Call::Prepared>> plans;
+};
+
+Shared& shared() {
+  static auto* const instance = new Shared;  // Never destroyed: it holds Python objects.
+  return *instance;
 }
 
-const Array& Call::add_array(std::string_view name, nb::handle object) {
-  if (arrays_.empty()) {
-    first_input_ = object;
-    arrays_.reserve(6);
-    bindings_.reserve(6);
+}  // namespace
+
+BuildOptions exchange_engine_choice(const BuildOptions& choice) {
+  shared().plans.clear();
+  return std::exchange(shared().engines, choice);
+}
+
+Call::Call(std::string_view function, nb::handle host) : host_(host) {
+  key_.reserve(512);
+  key_ = function;
+  arguments_.reserve(4);
+}
+
+void Call::input(std::string_view name, nb::handle object) {
+  const Array& array = arguments_.emplace_back(Argument{name, object, Array(name, object)}).array;
+  if (const Argument& first = arguments_.front(); array.device() != first.array.device()) {
+    invalid("'{}' is on {}; expected {}, where '{}' is", name, array.device().name(), first.array.device().name(),
+            first.name);
   }
-  const Array& array = arrays_.emplace_back(name, object);
-  if (const Device device = arrays_.front().device(); array.device() != device) {
-    invalid("'{}' is on {}; expected {}, where '{}' is", name, array.device().name(), device.name(), bindings_.front().tensor.name());
+  const TensorDesc& desc = array.desc();
+  option(desc.dtype);
+  option(desc.alignment);
+  option(desc.rank());
+  for (const Dims* dims : {&desc.shape, &desc.strides})
+    key_.append(reinterpret_cast<const char*>(dims->begin()), dims->size() * sizeof(i64));
+}
+
+void Call::output(nb::handle out) {
+  has_output_ = !out.is_none();
+  option(has_output_);
+  if (!has_output_) return;
+  input("out", out);
+  if (!arguments_.back().array.writable()) invalid("'out' is read-only");
+}
+
+std::shared_ptr<const Call::Prepared> Call::prepare(const Define& define, const Device& device) const {
+  Graph graph;
+  std::vector<Tensor> tensors;
+  for (const Argument& argument : std::span(arguments_).first(arguments_.size() - (has_output_ ? 1 : 0))) {
+    tensors.push_back(graph.input(std::string(argument.name), argument.array.desc()));
   }
-  return array;
-}
-
-Tensor Call::input(std::string_view name, nb::handle object) {
-  const Array& array = add_array(name, object);
-  return bindings_.emplace_back(Binding{graph_.input(std::string(name), array.desc()), array.data()}).tensor;
-}
-
-nb::object Call::allocate(const TensorDesc& desc) const {
-  return host_.attr("empty")(first_input_, to_tuple(desc.shape), to_tuple(desc.strides), static_cast<int>(desc.dtype));
-}
-
-nb::object Call::output(const Tensor& tensor, nb::handle out) {
-  nb::object object = out.is_none() ? allocate(tensor.desc()) : nb::borrow(out);
-  const Array& array = add_array("out", object);
-  if (!array.writable()) invalid("'out' is read-only");
-  graph_.output(tensor, array.desc());
-  bindings_.push_back({tensor, array.data()});
-  return object;
-}
-
-std::string_view Call::run() {
-  const bool on_cpu = arrays_.front().device().kind() == DeviceKind::cpu;
-  const Device device = arrays_.front().device(on_cpu ? nb::cast<int>(host_.attr("threads")()) : 0);
-  const Stream stream = arrays_.front().stream();
-  const BuildOptions options = engine_choice();
-
-  nb::object scratch;  // Declared first, so that it is dropped with the GIL held.
-  const nb::gil_scoped_release unlocked;
-  const Plan plan = graph_.build(device, options);
-  if (on_cpu || plan.workspace_size() == 0) {
-    plan.execute(bindings_, Buffer(device, plan.workspace_size()), stream);
-  } else {
-    // The framework's allocator knows not to reuse the memory before the stream has done with it.
-    void* workspace = nullptr;
-    {
-      const nb::gil_scoped_acquire locked;
-      scratch = allocate({DType::f32, {ceil_div(static_cast<i64>(plan.workspace_size()), 4)}});
-      workspace = Array("workspace", scratch).data();
-    }
-    plan.execute(bindings_, workspace, stream);
+  std::vector<Allocation> results;
+  for (const Tensor& result : define(graph, tensors)) {
+    const bool given = tensors.size() < arguments_.size();
+    graph.output(result, given ? arguments_.back().array.desc() : result.desc());
+    if (!given) results.emplace_back(result.desc());
+    tensors.push_back(result);
   }
+
+  const Plan plan = [&, engines = shared().engines] {
+    const nb::gil_scoped_release unlocked;  // It may compile.
+    return graph.build(device, engines);
+  }();
   const std::vector<StepInfo> steps = plan.steps();
-  return steps.empty() ? "none" : steps.back().engine;
+  const std::string_view engine = steps.empty() ? "none" : steps.back().engine;
+  return std::make_shared<Prepared>(
+      Prepared{.plan = plan,
+               .tensors = std::move(tensors),
+               .results = std::move(results),
+               .workspace = Allocation({DType::f32, {ceil_div(static_cast<i64>(plan.workspace_size()), 4)}}),
+               .engine = nb::str(engine.data(), engine.size())});
+}
+
+nb::object Call::run(const Define& define) {
+  const Argument& first = arguments_.front();
+  const bool on_cpu = first.array.device().kind() == DeviceKind::cpu;
+  const Device device = first.array.device(on_cpu ? nb::cast<int>(host_.attr("threads")()) : 0);
+  option(device.index());
+  option(device.threads());
+
+  auto& plans = shared().plans;
+  const auto found = plans.find(key_);
+  const std::shared_ptr<const Prepared> prepared = found != plans.end() ? found->second : prepare(define, device);
+  if (prepared.use_count() == 1) {
+    if (plans.size() >= Shared::kMaxPlans) plans.clear();
+    plans.emplace(key_, prepared);
+  }
+
+  nb::list results;
+  std::vector<Binding> bindings;
+  bindings.reserve(prepared->tensors.size());
+  const auto bind = [&](void* data) { bindings.push_back({prepared->tensors[bindings.size()], data}); };
+  for (const Argument& argument : arguments_) bind(argument.array.data());
+  if (has_output_) results.append(arguments_.back().object);
+  for (const Allocation& allocation : prepared->results) {
+    const nb::object result = allocation.make(host_, first.object);
+    bind(Array("result", result).data());
+    results.append(result);
+  }
+  results.append(prepared->engine);
+
+  // A GPU's workspace comes from the framework, whose allocator knows when the stream has done with it.
+  const Plan& plan = prepared->plan;
+  const nb::object scratch =
+      on_cpu || plan.workspace_size() == 0 ? nb::object() : prepared->workspace.make(host_, first.object);
+  const Buffer buffer(device, on_cpu ? plan.workspace_size() : 0);
+  void* const workspace = scratch.is_valid() ? Array("workspace", scratch).data() : buffer.data();
+  const Stream stream = first.array.stream();
+  {
+    const nb::gil_scoped_release unlocked;
+    plan.execute(bindings, workspace, stream);
+  }
+  return results;
 }
 
 }  // namespace fusium::python

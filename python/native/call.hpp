@@ -1,40 +1,58 @@
 #pragma once
 
-#include <optional>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <type_traits>
 #include <vector>
 
 #include "array.hpp"
 
 namespace fusium::python {
 
-/// The engines that Python's functions may use. Only code that holds the GIL touches it.
-BuildOptions& engine_choice();
+/// Sets the engines that Python's functions may use, and returns the choice that was in force.
+BuildOptions exchange_engine_choice(const BuildOptions& choice);
 
-/// One call of a Python function: a graph over its arrays, built and run at once.
+/// One call of a Python function. Calls that agree in their arrays' descriptions and in their options share a plan.
 class Call {
  public:
+  /// Adds nodes to a graph whose inputs are the call's, and returns the results.
+  using Define = std::function<std::vector<Tensor>(Graph&, std::span<const Tensor> inputs)>;
+
   /// `host` is a fusium._arrays.Host, which makes arrays of the caller's kind.
-  explicit Call(nb::handle host) : host_(host) {}
+  Call(std::string_view function, nb::handle host);
 
-  [[nodiscard]] Graph& graph() { return graph_; }
+  /// The first input decides the device. `name` must outlive the call.
+  void input(std::string_view name, nb::handle object);
+  /// After the inputs: where the first result goes, unless it is None.
+  void output(nb::handle out);
 
-  /// The first input decides the device.
-  Tensor input(std::string_view name, nb::handle object);
-  /// Sends `tensor` into `out`, or into a new array if that is None. Returns the array.
-  nb::object output(const Tensor& tensor, nb::handle out = nb::none());
+  /// Whatever else `define` depends on.
+  template <class T>
+    requires std::is_scalar_v<T>
+  void option(T value) {
+    key_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
 
-  /// Returns the name of the engine that ran the last step, or "none" if there was nothing to compute.
-  std::string_view run();
+  /// Returns a list of the results, and last the name of the engine that ran the last step ("none" if there was none).
+  nb::object run(const Define& define);
+
+  struct Prepared;
 
  private:
-  const Array& add_array(std::string_view name, nb::handle object);
-  [[nodiscard]] nb::object allocate(const TensorDesc& desc) const;
+  struct Argument {
+    std::string_view name;
+    nb::handle object;
+    Array array;
+  };
+
+  [[nodiscard]] std::shared_ptr<const Prepared> prepare(const Define& define, const Device& device) const;
 
   nb::handle host_;
-  nb::handle first_input_;
-  Graph graph_;
-  std::vector<Array> arrays_;
-  std::vector<Binding> bindings_;
+  std::string key_;
+  std::vector<Argument> arguments_;
+  bool has_output_ = false;
 };
 
 }  // namespace fusium::python

@@ -25,18 +25,23 @@ void translate_error(const std::exception_ptr& thrown, void*) {
   }
 }
 
-SdpaOptions sdpa_options(int causal, std::optional<double> scale, bool invert_scale) {
-  return {.causal = static_cast<Causal>(causal), .scale = scale, .invert_scale = invert_scale};
-}
-
 nb::object sdpa(nb::handle host, nb::handle q, nb::handle k, nb::handle v, int causal, std::optional<double> scale,
                 bool invert_scale, bool return_lse, nb::handle out) {
-  Call call(host);
-  const std::array inputs{call.input("q", q), call.input("k", k), call.input("v", v)};
-  const SdpaResult result = call.graph().sdpa(inputs[0], inputs[1], inputs[2], sdpa_options(causal, scale, invert_scale));
-  const nb::object o = call.output(result.o, out);
-  const nb::object lse = return_lse ? call.output(result.lse) : nb::none();
-  return nb::make_tuple(o, lse, call.run());
+  Call call("sdpa", host);
+  call.option(causal);
+  call.option(scale.has_value());
+  call.option(scale.value_or(0));
+  call.option(invert_scale);
+  call.option(return_lse);
+  call.input("q", q);
+  call.input("k", k);
+  call.input("v", v);
+  call.output(out);
+  return call.run([&](Graph& graph, std::span<const Tensor> in) {
+    const auto [o, lse] = graph.sdpa(
+        in[0], in[1], in[2], {.causal = static_cast<Causal>(causal), .scale = scale, .invert_scale = invert_scale});
+    return return_lse ? std::vector{o, lse} : std::vector{o};
+  });
 }
 
 std::vector<std::pair<std::string, std::string>> list_devices() {
@@ -45,10 +50,10 @@ std::vector<std::pair<std::string, std::string>> list_devices() {
   return listed;
 }
 
-nb::object exchange_engine_choice(std::string engine, std::vector<std::string> prefer, std::vector<std::string> disable) {
+nb::object choose_engines(std::string engine, std::vector<std::string> prefer, std::vector<std::string> disable) {
   const BuildOptions choice{.engine = std::move(engine), .prefer = std::move(prefer), .disable = std::move(disable)};
   detail::check_engine_names(choice);
-  const BuildOptions before = std::exchange(engine_choice(), choice);
+  const BuildOptions before = exchange_engine_choice(choice);
   return nb::make_tuple(before.engine, before.prefer, before.disable);
 }
 
@@ -59,8 +64,9 @@ NB_MODULE(_native, module) {
   using namespace fusium::python;
   using nb::literals::operator""_a;
   nb::register_exception_translator(translate_error);
-  module.def("sdpa", sdpa, "host"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "causal"_a, "scale"_a.none(), "invert_scale"_a, "return_lse"_a, "out"_a.none());
+  module.def("sdpa", sdpa, "host"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "causal"_a, "scale"_a.none(),
+             "invert_scale"_a, "return_lse"_a, "out"_a.none());
   module.def("devices", list_devices);
-  module.def("exchange_engine_choice", exchange_engine_choice);
+  module.def("exchange_engine_choice", choose_engines);
   module.def("add_compiler_folders", fusium::cuda::add_compiler_folders);
 }

@@ -40,7 +40,8 @@ void run_tasks(i64 tasks, int workers, TaskFunction function, const void* contex
       Share& share = shares[(worker + i) % count];
       const std::atomic_ref<i64> next(share.next);
       while (next.load(std::memory_order_relaxed) < share.end) {
-        if (const i64 task = next.fetch_add(1, std::memory_order_relaxed); task < share.end) function(context, task, worker);
+        if (const i64 task = next.fetch_add(1, std::memory_order_relaxed); task < share.end)
+          function(context, task, worker);
       }
     }
   }

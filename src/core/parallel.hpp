@@ -15,7 +15,9 @@ void run_tasks(i64 tasks, int workers, TaskFunction function, const void* contex
 /// neighbouring tasks in order, and then helps with the others' runs. The body must not throw.
 template <class Body>
 void parallel_for(i64 tasks, int workers, const Body& body) {
-  const auto call = [](const void* context, i64 task, int worker) { (*static_cast<const Body*>(context))(task, worker); };
+  const auto call = [](const void* context, i64 task, int worker) {
+    (*static_cast<const Body*>(context))(task, worker);
+  };
   run_tasks(tasks, workers, call, &body);
 }
 

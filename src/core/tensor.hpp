@@ -25,7 +25,9 @@ std::optional<Dims> broadcast_shapes(const Dims& a, const Dims& b);
 TensorDesc broadcast_to(const TensorDesc& desc, const Dims& shape);
 
 /// Dimensions [begin, end) of `dims`.
-inline Dims subrange(const Dims& dims, int begin, int end) { return std::span(dims.begin() + begin, dims.begin() + end); }
+inline Dims subrange(const Dims& dims, int begin, int end) {
+  return std::span(dims.begin() + begin, dims.begin() + end);
+}
 
 /// What is still known of an address's alignment after it moves by `bytes`.
 inline std::size_t alignment_after(std::size_t alignment, i64 bytes) {

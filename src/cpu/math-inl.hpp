@@ -38,10 +38,10 @@ struct Bundle {
 template <int kCount>
 using BundleArgument = const Same<Bundle<kCount>>&;
 
-#define FUSIUM_LANEWISE(name, parameters, expression)                                \
-  template <int kCount>                                                              \
-  HWY_INLINE Bundle<kCount> name parameters {                                        \
-    return Bundle<kCount>::of([&](int i) FUSIUM_LAMBDA { return expression; });      \
+#define FUSIUM_LANEWISE(name, parameters, expression)                           \
+  template <int kCount>                                                         \
+  HWY_INLINE Bundle<kCount> name parameters {                                   \
+    return Bundle<kCount>::of([&](int i) FUSIUM_LAMBDA { return expression; }); \
   }
 #define FUSIUM_UNARY(name, expression) FUSIUM_LANEWISE(name, (const Bundle<kCount>& a), expression)
 #define FUSIUM_BINARY(name, expression) \
@@ -50,7 +50,8 @@ using BundleArgument = const Same<Bundle<kCount>>&;
 FUSIUM_BINARY(operator+, hn::Add(a[i], b[i]))
 FUSIUM_BINARY(operator-, hn::Sub(a[i], b[i]))
 FUSIUM_BINARY(operator*, hn::Mul(a[i], b[i]))
-FUSIUM_LANEWISE(fma, (const Bundle<kCount>& a, BundleArgument<kCount> b, BundleArgument<kCount> c), hn::MulAdd(a[i], b[i], c[i]))
+FUSIUM_LANEWISE(fma, (const Bundle<kCount>& a, BundleArgument<kCount> b, BundleArgument<kCount> c),
+                hn::MulAdd(a[i], b[i], c[i]))
 
 // at_least(a, b) is max(a, b), but NaN where a is.
 #if HWY_ARCH_X86

@@ -22,8 +22,8 @@ constexpr int kMaxRows = lesser(kAccumulators / kVectors, 12);
 /// Whether the processor multiplies pairs of bf16 at the rate of single floats.
 constexpr bool kHasPairs = HWY_NATIVE_DOT_BF16;
 
-/// How the 32 bits of an operand are read. Pairs of bf16, two steps of the sum with the first in the low half, travel in
-/// floats' clothing, so that the code that moves operands serves both.
+/// How the 32 bits of an operand are read. Pairs of bf16, two steps of the sum with the first in the low half, travel
+/// in floats' clothing, so that the code that moves operands serves both.
 enum class Words32 : u8 { floats, pairs };
 
 template <Words32 kKind>

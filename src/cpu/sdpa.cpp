@@ -7,7 +7,6 @@
 #include "core/parallel.hpp"
 #include "cpu/planners.hpp"
 #include "cpu/sdpa_kernels.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cpu {
 namespace {
@@ -22,20 +21,23 @@ int pitch_for(int columns) { return (ceil_div(columns + 2, kLineFloats) | 1) * k
 class SdpaStep final : public Step {
  public:
   SdpaStep(const SdpaProblem& p, int threads)
-      : problem_(p), kernels_(sdpa_kernels()), head_rows_(i64{p.q_len} * p.group()), kv_streams_(i64{p.batch} * p.kv_heads) {
+      : problem_(p),
+        kernels_(sdpa_kernels()),
+        head_rows_(i64{p.q_len} * p.group()),
+        kv_streams_(i64{p.batch} * p.kv_heads) {
     const double work = static_cast<double>(kv_streams_ * (head_rows_ + 2)) * p.kv_len * (p.head_dim + p.v_dim);
     threads_ = work < kWorthThreads ? 1 : threads;
     blocking_.qk_pitch = pitch_for(p.head_dim);
     blocking_.v_pitch = pitch_for(p.v_dim);
-    if (head_rows_ <= knob("few", greater(kernels_.lanes * 3 / 4, 8))) {
+    if (head_rows_ <= greater(kernels_.lanes * 3 / 4, 8)) {
       kernel_ = kernels_.few_rows;
       blocking_.rows = blocking_.score_columns = static_cast<int>(head_rows_);
-      blocking_.keys = knob("keys", 64);
+      blocking_.keys = 64;
     } else {
       kernel_ = kernels_.many_rows;
       blocking_.rows = choose_rows();
       blocking_.score_columns = kernels_.panel_rows;
-      blocking_.keys = knob("keys", 144);
+      blocking_.keys = 144;
     }
     row_blocks_ = ceil_div(head_rows_, blocking_.rows);
     choose_splits();
@@ -49,11 +51,13 @@ class SdpaStep final : public Step {
   void run(const Arguments& arguments) const override {
     auto* const memory = reinterpret_cast<float*>(arguments.workspace);
     const i64 stride = scratch_floats();
-    const SdpaRun run{.problem = problem_, .blocking = blocking_, .operands = arguments.operands, .parts = memory + threads_ * stride};
+    const SdpaRun run{.problem = problem_,
+                      .blocking = blocking_,
+                      .operands = arguments.operands,
+                      .parts = memory + threads_ * stride};
     const i64 unsplit = kv_streams_ * row_blocks_;
-    parallel_for(unsplit * blocking_.splits, threads_, [&](i64 index, int worker) {
-      kernel_(run, task_at(index), scratch_at(memory + worker * stride));
-    });
+    parallel_for(unsplit * blocking_.splits, threads_,
+                 [&](i64 index, int worker) { kernel_(run, task_at(index), scratch_at(memory + worker * stride)); });
     if (blocking_.splits == 1) return;
     parallel_for(unsplit, unsplit * blocking_.rows > 256 ? threads_ : 1, [&](i64 index, int worker) {
       kernels_.merge(run, task_at(index * blocking_.splits), scratch_at(memory + worker * stride));
@@ -61,11 +65,12 @@ class SdpaStep final : public Step {
   }
 
  private:
-  /// More rows spread the conversion of K and V wider. A task's Q and O have to stay in L2, though, and the threads need
-  /// enough tasks to end together.
+  /// More rows spread the conversion of K and V wider. A task's Q and O have to stay in L2, though, and the threads
+  /// need enough tasks to end together.
   [[nodiscard]] int choose_rows() const {
     constexpr i64 kL2Share = 448 << 10;
-    const i64 most = greater(knob("l2", kL2Share) / ((blocking_.qk_pitch + blocking_.v_pitch) * i64{sizeof(float)}), kernels_.panel_rows);
+    const i64 most =
+        greater(kL2Share / ((blocking_.qk_pitch + blocking_.v_pitch) * i64{sizeof(float)}), kernels_.panel_rows);
     i64 blocks = ceil_div(head_rows_, most);
     const auto balanced = [&] {
       const i64 tasks = kv_streams_ * blocks;
@@ -77,7 +82,8 @@ class SdpaStep final : public Step {
 
   void choose_splits() {
     constexpr int kFewestKeys = 256;
-    constexpr int kMostKeys = 1 << 16;  // Blocks are summed one after another; this keeps the sum within f32's accuracy.
+    constexpr int kMostKeys =
+        1 << 16;  // Blocks are summed one after another; this keeps the sum within f32's accuracy.
     const i64 tasks = kv_streams_ * row_blocks_;
     const int keys = greater(problem_.visibility().end(problem_.q_len - 1), 1);
     i64 splits = tasks % threads_ == 0 ? 1 : std::clamp<i64>(i64{4} * threads_ / tasks, 1, ceil_div(keys, kFewestKeys));
@@ -107,8 +113,14 @@ class SdpaStep final : public Step {
   [[nodiscard]] std::array<i64, 8> scratch_sizes() const {
     const i64 rows = round_up(blocking_.rows, kLineFloats);
     const i64 keys = round_up(blocking_.keys, kLineFloats);
-    return {rows * blocking_.qk_pitch, rows * blocking_.v_pitch, rows, rows, keys * blocking_.qk_pitch, keys * blocking_.v_pitch,
-            keys * blocking_.score_columns, i64{kernels_.lanes} * std::max(blocking_.qk_pitch, blocking_.v_pitch)};
+    return {rows * blocking_.qk_pitch,
+            rows * blocking_.v_pitch,
+            rows,
+            rows,
+            keys * blocking_.qk_pitch,
+            keys * blocking_.v_pitch,
+            keys * blocking_.score_columns,
+            i64{kernels_.lanes} * std::max(blocking_.qk_pitch, blocking_.v_pitch)};
   }
 
   [[nodiscard]] i64 scratch_floats() const {
@@ -140,6 +152,8 @@ Refusal check(const SdpaProblem& problem) {
   return std::nullopt;
 }
 
-std::unique_ptr<Step> prepare(const SdpaProblem& problem, int threads) { return std::make_unique<SdpaStep>(problem, threads); }
+std::unique_ptr<Step> prepare(const SdpaProblem& problem, int threads) {
+  return std::make_unique<SdpaStep>(problem, threads);
+}
 
 }  // namespace fusium::cpu

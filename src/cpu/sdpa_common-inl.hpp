@@ -25,9 +25,13 @@ class RowCursor {
         position_(static_cast<int>((task.row + row) / group_)) {}
 
   [[nodiscard]] int position() const { return position_; }
-  [[nodiscard]] i64 index_in(const HeadLayout& layout) const { return layout.strides.at(batch_, first_head_ + member_, position_); }
+  [[nodiscard]] i64 index_in(const HeadLayout& layout) const {
+    return layout.strides.at(batch_, first_head_ + member_, position_);
+  }
   /// The row's place among all of the problem's.
-  [[nodiscard]] i64 ordinal(const SdpaProblem& p) const { return (i64{batch_} * p.heads + first_head_ + member_) * p.q_len + position_; }
+  [[nodiscard]] i64 ordinal(const SdpaProblem& p) const {
+    return (i64{batch_} * p.heads + first_head_ + member_) * p.q_len + position_;
+  }
 
   void advance() {
     if (++member_ < group_) return;
@@ -50,7 +54,8 @@ HWY_INLINE const T* key_row(const SdpaRun& run, SdpaProblem::Operand operand, co
 }
 
 /// Converts `count` rows of K or V, from `key` on, to f32.
-inline void load_keys(const SdpaRun& run, SdpaProblem::Operand operand, const SdpaTask& task, int key, int count, float* target) {
+inline void load_keys(const SdpaRun& run, SdpaProblem::Operand operand, const SdpaTask& task, int key, int count,
+                      float* target) {
   const bool is_k = operand == SdpaProblem::kK;
   const HeadStrides strides = is_k ? run.problem.k.strides : run.problem.v.strides;
   const int columns = is_k ? run.problem.head_dim : run.problem.v_dim;
@@ -61,7 +66,8 @@ inline void load_keys(const SdpaRun& run, SdpaProblem::Operand operand, const Sd
       for (int row = 0; row < count; row += kLanes) {
         for (int column = 0; column < columns; column += kLanes) {
           Vec square[kLanes];
-          for (int i = 0; i < kLanes; ++i) square[i] = load(source + row + (column + i) * strides.column, 1, column + i < columns ? count - row : 0);
+          for (int i = 0; i < kLanes; ++i)
+            square[i] = load(source + row + (column + i) * strides.column, 1, column + i < columns ? count - row : 0);
           transpose(square);
           for (int i = 0; i < kLanes; ++i) store(square[i], target + (row + i) * pitch + column);
         }
@@ -81,7 +87,8 @@ inline void load_queries(const SdpaRun& run, RowCursor& cursor, int count, float
   const float sign = p.score_scale().sign;
   with_element_type(p.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
     for (int row = 0; row < count; ++row, cursor.advance(), target += run.blocking.qk_pitch) {
-      load_row(reinterpret_cast<const T*>(run.operands[SdpaProblem::kQ]) + cursor.index_in(p.q), p.q.strides.column, p.head_dim, target);
+      load_row(reinterpret_cast<const T*>(run.operands[SdpaProblem::kQ]) + cursor.index_in(p.q), p.q.strides.column,
+               p.head_dim, target);
       if (sign == 1) continue;
       for (int i = 0; i < p.head_dim; i += kLanes) store(hn::Mul(load(target + i), splat(sign)), target + i);
     }
@@ -96,7 +103,9 @@ HWY_INLINE Bundle<kCount> softmax_weights(const Bundle<kCount>& scores, Vec base
   return exp2((scores - base) * log2_factor);
 }
 
-HWY_INLINE Vec softmax_weight(Vec score, Vec base, Vec log2_factor) { return softmax_weights<1>(score, base, log2_factor)[0]; }
+HWY_INLINE Vec softmax_weight(Vec score, Vec base, Vec log2_factor) {
+  return softmax_weights<1>(score, base, log2_factor)[0];
+}
 
 /// Divides a row's weighted sums by the sum of its weights, and writes it and its LSE.
 inline void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
@@ -125,7 +134,8 @@ HWY_INLINE float* parts_of(const SdpaRun& run, const RowCursor& cursor) {
 }
 
 /// Hands over a row that has been through all of its task's keys.
-HWY_INLINE void finish_row(const SdpaRun& run, const SdpaTask& task, const RowCursor& cursor, const float* row, float max, float sum) {
+HWY_INLINE void finish_row(const SdpaRun& run, const SdpaTask& task, const RowCursor& cursor, const float* row,
+                           float max, float sum) {
   if (run.blocking.splits == 1) return store_result(run, cursor, row, max, sum);
   const i64 pitch = run.blocking.v_pitch;
   float* part = parts_of(run, cursor) + task.split * pitch;
@@ -149,7 +159,8 @@ inline void merge_splits(const SdpaRun& run, const SdpaTask& task, const SdpaScr
     for (const float* part = parts; part < end; part += pitch) {
       const Vec weight = softmax_weight(splat(part[pitch - 2]), softmax_base(splat(max)), factor);
       sum += hn::GetLane(weight) * part[pitch - 1];
-      for (int i = 0; i < run.problem.v_dim; i += kLanes) store(hn::MulAdd(weight, load(part + i), load(scratch.o + i)), scratch.o + i);
+      for (int i = 0; i < run.problem.v_dim; i += kLanes)
+        store(hn::MulAdd(weight, load(part + i), load(scratch.o + i)), scratch.o + i);
     }
     store_result(run, cursor, scratch.o, max, sum);
   }

@@ -17,7 +17,8 @@ namespace fusium::cpu::HWY_NAMESPACE {
 
 /// Writes the sums of the lanes of a, b, c and d.
 HWY_INLINE void store_four_sums(Vec a, Vec b, Vec c, Vec d, float* target) {
-  const auto fold = [](Vec x, Vec y) FUSIUM_LAMBDA { return hn::Add(hn::InterleaveLower(kF, x, y), hn::InterleaveUpper(kF, x, y)); };
+  const auto fold = [](Vec x, Vec y)
+                        FUSIUM_LAMBDA { return hn::Add(hn::InterleaveLower(kF, x, y), hn::InterleaveUpper(kF, x, y)); };
   float blocks[kLanes];
   store(fold(fold(a, c), fold(b, d)), blocks);  // Each four lanes now hold a part of all four sums.
   const hn::FixedTag<float, 4> four;
@@ -30,7 +31,12 @@ HWY_INLINE void store_four_sums(Vec a, Vec b, Vec c, Vec d, float* target) {
 class FewRows {
  public:
   FewRows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch)
-      : run_(run), p_(run.problem), task_(task), scratch_(scratch), keys_(run.blocking.keys), v_pitch_(run.blocking.v_pitch) {}
+      : run_(run),
+        p_(run.problem),
+        task_(task),
+        scratch_(scratch),
+        keys_(run.blocking.keys),
+        v_pitch_(run.blocking.v_pitch) {}
 
   void run() const {
     RowCursor cursor(p_, task_);
@@ -39,7 +45,8 @@ class FewRows {
     std::fill_n(scratch_.sum, task_.rows, 0.0F);
     std::fill_n(scratch_.o, task_.rows * v_pitch_, 0.0F);
 
-    const bool in_place = p_.k.strides.column == 1 && p_.v.strides.column == 1 && p_.head_dim % kLanes == 0 && p_.v_dim % kLanes == 0;
+    const bool in_place =
+        p_.k.strides.column == 1 && p_.v.strides.column == 1 && p_.head_dim % kLanes == 0 && p_.v_dim % kLanes == 0;
     for (int key = task_.key_begin; key < task_.key_end; key += run_.blocking.keys) {
       const int count = lesser(run_.blocking.keys, task_.key_end - key);
       if (in_place) {
@@ -68,18 +75,20 @@ class FewRows {
       for (int i = 0; i < 4; ++i) rows[i] = k + lesser(first + i, count - 1) * k_pitch;
       // V is walked by columns, which no hardware prefetcher follows, so it is fetched while the scores are computed.
       for (int i = first; i < lesser(first + 4, count); ++i) prefetch(v + i * v_pitch, p_.v_dim * sizeof(T));
-      cover<kAccumulators / 6>(0, task_.rows, [&]<int kRows>(int row) FUSIUM_LAMBDA { score<kRows>(row, first, rows); });
+      cover<kAccumulators / 6>(0, task_.rows,
+                               [&]<int kRows>(int row) FUSIUM_LAMBDA { score<kRows>(row, first, rows); });
     }
     weigh(key, count);
     cover<4>(0, task_.rows, [&]<int kRows>(int row) FUSIUM_LAMBDA {
-      cover<lesser(kAccumulators * 2 / 3 / kRows, 8)>(0, ceil_div(p_.v_dim, kLanes), [&]<int kVectors>(int vector) FUSIUM_LAMBDA {
-        Tile<kRows, kVectors> tile;
-        tile.accumulate(scratch_.scores + row * keys_, keys_, 1, v + vector * kLanes, v_pitch, count);
-        tile.for_each([&](int r, int c) FUSIUM_LAMBDA {
-          float* const at = scratch_.o + (row + r) * v_pitch_ + (vector + c) * kLanes;
-          store(hn::Add(load(at), tile.sums[r][c]), at);
-        });
-      });
+      cover<lesser(kAccumulators * 2 / 3 / kRows, 8)>(
+          0, ceil_div(p_.v_dim, kLanes), [&]<int kVectors>(int vector) FUSIUM_LAMBDA {
+            Tile<kRows, kVectors> tile;
+            tile.accumulate(scratch_.scores + row * keys_, keys_, 1, v + vector * kLanes, v_pitch, count);
+            tile.for_each([&](int r, int c) FUSIUM_LAMBDA {
+              float* const at = scratch_.o + (row + r) * v_pitch_ + (vector + c) * kLanes;
+              store(hn::Add(load(at), tile.sums[r][c]), at);
+            });
+          });
     });
   }
 
@@ -107,7 +116,8 @@ class FewRows {
     RowCursor cursor(p_, task_);
     for (int row = 0; row < task_.rows; ++row, cursor.advance()) {
       float* const scores = scratch_.scores + row * keys_;
-      std::fill(scores + std::clamp(visibility.end(cursor.position()) - key, 0, count), scores + round_up(count, kLanes), -kInfinity);
+      std::fill(scores + std::clamp(visibility.end(cursor.position()) - key, 0, count),
+                scores + round_up(count, kLanes), -kInfinity);
 
       const Vec before = splat(scratch_.max[row]);
       Vec max = before;

@@ -11,7 +11,11 @@ namespace fusium::cpu::HWY_NAMESPACE {
 namespace {
 
 SdpaKernels kernels() {
-  return {.lanes = kLanes, .panel_rows = kMaxVectors * kLanes, .many_rows = attend_many_rows, .few_rows = attend_few_rows, .merge = merge_splits};
+  return {.lanes = kLanes,
+          .panel_rows = kMaxVectors * kLanes,
+          .many_rows = attend_many_rows,
+          .few_rows = attend_few_rows,
+          .merge = merge_splits};
 }
 
 }  // namespace

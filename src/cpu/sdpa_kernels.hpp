@@ -21,8 +21,8 @@ struct SdpaBlocking {
   int rows;  ///< In a task.
   int keys;  ///< In a block, which is converted once for all of a task's rows.
   int splits;
-  int qk_pitch;  ///< Floats from one row of Q or K to the next, in scratch.
-  int v_pitch;   ///< The same for V and O.
+  int qk_pitch;       ///< Floats from one row of Q or K to the next, in scratch.
+  int v_pitch;        ///< The same for V and O.
   int score_columns;  ///< The rows whose scores are held at once.
 };
 

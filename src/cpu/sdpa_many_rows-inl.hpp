@@ -1,8 +1,8 @@
 // Attention with queries across the lanes, so that softmax needs no horizontal step.
 //
-// A task's rows are cut into panels of up to three vectors, each with its Q and O transposed. For each block of keys and
-// each panel: S^T = K Q^T, then the softmax down the columns, then O^T += V^T P^T. In both products the panel supplies
-// the vectors and stays in L1, and K and V supply the broadcast scalars, so that neither has to be transposed.
+// A task's rows are cut into panels of up to three vectors, each with its Q and O transposed. For each block of keys
+// and each panel: S^T = K Q^T, then the softmax down the columns, then O^T += V^T P^T. In both products the panel
+// supplies the vectors and stays in L1, and K and V supply the broadcast scalars, so that neither has to be transposed.
 #if defined(FUSIUM_CPU_SDPA_MANY_ROWS_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef FUSIUM_CPU_SDPA_MANY_ROWS_INL
 #undef FUSIUM_CPU_SDPA_MANY_ROWS_INL
@@ -18,11 +18,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
-/// Fetches the rows that will be needed next, a few at a time, while a product keeps the processor busy. Rows that lie far
-/// apart, as in BSHD, escape the hardware's own prefetching.
+/// Fetches the rows that will be needed next, a few at a time, while a product keeps the processor busy. Rows that lie
+/// far apart, as in BSHD, escape the hardware's own prefetching.
 class Lookahead {
  public:
-  Lookahead(const SdpaRun& run, const SdpaTask& task) : run_(run), task_(task), query_(run.problem, task), output_(query_) {}
+  Lookahead(const SdpaRun& run, const SdpaTask& task)
+      : run_(run), task_(task), query_(run.problem, task), output_(query_) {}
 
   void want_keys(int first, int count) {
     key_ = first;
@@ -192,7 +193,8 @@ class ManyRows {
     float ends[kWidth];  // Within the block, so floats hold them exactly.
     if (all_see < count) {
       RowCursor cursor(p_, task_, row);
-      for (int i = 0; i < kWidth; ++i, cursor.advance()) ends[i] = static_cast<float>(lesser(visibility_.end(cursor.position()) - key, count));
+      for (int i = 0; i < kWidth; ++i, cursor.advance())
+        ends[i] = static_cast<float>(lesser(visibility_.end(cursor.position()) - key, count));
     }
 
     const float* const q = scratch_.q + row * qk_pitch_;
@@ -228,11 +230,14 @@ class ManyRows {
       const Vec base = softmax_base(max[v]);
       Vec sum = hn::Zero(kF);
       for (int key = 0; key < count; key += kTogether) {
-        const auto weights = softmax_weights(Bundle<kTogether>::of([&](int i) FUSIUM_LAMBDA { return load(scores + (key + i) * kWidth); }), base, factor);
+        const auto weights = softmax_weights(
+            Bundle<kTogether>::of([&](int i) FUSIUM_LAMBDA { return load(scores + (key + i) * kWidth); }), base,
+            factor);
         sum = hn::Add(sum, hn::Add(hn::Add(weights[0], weights[1]), hn::Add(weights[2], weights[3])));
         FUSIUM_UNROLL
         for (int i = 0; i < kTogether; i += kPerWord) {
-          store(kPerWord == 1 ? weights[i] : make_pairs(weights[i], weights[i + kPerWord - 1]), scores + (key + i) / kPerWord * kWidth);
+          store(kPerWord == 1 ? weights[i] : make_pairs(weights[i], weights[i + kPerWord - 1]),
+                scores + (key + i) / kPerWord * kWidth);
         }
       }
       const int at = row + v * kLanes;
@@ -269,7 +274,8 @@ class ManyRows {
         for (int i = 0; i < kLanes; ++i) store(square[i], rows + i * v_pitch_ + column);
       }
       for (int i = 0; i < lesser(task_.rows - row - first, kLanes); ++i, cursor.advance()) {
-        finish_row(run_, task_, cursor, rows + i * v_pitch_, scratch_.max[row + first + i], scratch_.sum[row + first + i]);
+        finish_row(run_, task_, cursor, rows + i * v_pitch_, scratch_.max[row + first + i],
+                   scratch_.sum[row + first + i]);
       }
     }
   }

@@ -118,7 +118,8 @@ HWY_INLINE void load_row(const T* source, i64 stride, int count, float* HWY_REST
 
 /// Starts bringing `bytes` into L2. Any address is harmless.
 HWY_INLINE void prefetch(const void* start, i64 bytes) {
-  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch(static_cast<const std::byte*>(start) + offset, 0, 2);
+  for (i64 offset = 0; offset < bytes; offset += 64)
+    __builtin_prefetch(static_cast<const std::byte*>(start) + offset, 0, 2);
 }
 
 /// Transposes a square of kLanes vectors.

@@ -7,7 +7,8 @@
 
 namespace fusium::cuda {
 
-/// A warpgroup matrix instruction, 64 rows by `columns`. Its wrapper names each accumulator register, so it is generated.
+/// A warpgroup matrix instruction, 64 rows by `columns`. Its wrapper names each accumulator register, so it is
+/// generated.
 struct WgmmaShape {
   DType dtype;  ///< f32 stands for TF32.
   int columns;

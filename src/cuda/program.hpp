@@ -37,8 +37,9 @@ struct Program {
   void add(KernelSource kernel, Grid grid, MakeParams make_params) {
     using Params = std::invoke_result_t<MakeParams, const Arguments&>;
     static_assert(sizeof(Params) <= kMaxParamBytes && std::is_trivially_copyable_v<Params>);
-    launches.push_back({std::move(kernel), grid,
-                        [=](const Arguments& arguments, void* params) { new (params) Params(make_params(arguments)); }});
+    launches.push_back({std::move(kernel), grid, [=](const Arguments& arguments, void* params) {
+                          new (params) Params(make_params(arguments));
+                        }});
   }
 
   /// Sets `bytes` of the workspace aside, and returns their offset.

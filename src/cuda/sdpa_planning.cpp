@@ -13,7 +13,9 @@ constexpr int kMaxHeadSize = 256;
 /// positions, and wastes less on the causal diagonal.
 int choose_pack_log2(const SdpaProblem& p, const SdpaTiling& tiling) {
   int best = 0;
-  const auto tiles = [&](int log2) { return ceil_div(i64{p.q_len} << log2, tiling.rows) * ceil_div(p.group(), 1 << log2); };
+  const auto tiles = [&](int log2) {
+    return ceil_div(i64{p.q_len} << log2, tiling.rows) * ceil_div(p.group(), 1 << log2);
+  };
   for (int log2 = 1; (1 << log2) <= tiling.row_unit && (i64{p.q_len} << log2) <= SdpaProblem::kMaxSize; ++log2) {
     if (tiles(log2) < tiles(best) || (tiles(log2) == tiles(best) && p.group() % (1 << log2) == 0)) best = log2;
   }
@@ -51,11 +53,12 @@ Refusal check_common(const SdpaProblem& p) {
   if (const int size = std::max(p.head_dim, p.v_dim); size > kMaxHeadSize) {
     return fmt::format("the head size is {}, and its limit is {}", size, kMaxHeadSize);
   }
-  if (static_cast<double>(p.batch) * p.heads * ceil_div(p.q_len, 64) > 1 << 30) return "it takes at most 2^30 tiles of 64 rows";
+  if (static_cast<double>(p.batch) * p.heads * ceil_div(p.q_len, 64) > 1 << 30)
+    return "it takes at most 2^30 tiles of 64 rows";
   return std::nullopt;
 }
 
-SdpaSchedule make_schedule(const SdpaProblem& p, const SdpaTiling& tiling, const GpuInfo& gpu) {
+SdpaSchedule make_schedule(const SdpaProblem& p, const SdpaTiling& tiling) {
   SdpaSchedule s{};
   s.visibility = p.visibility();
   s.q_len = p.q_len;
@@ -67,18 +70,17 @@ SdpaSchedule make_schedule(const SdpaProblem& p, const SdpaTiling& tiling, const
   s.tile_rows = tiling.rows;
   s.tiles = ceil_div(s.packed_rows(), tiling.rows);
   if (p.causal != Causal::none) s.first_row = round_up(s.packed_rows(), tiling.row_unit) - s.tiles * tiling.rows;
-  // Each half of L2 keeps its own copy of what its multiprocessors read, and Q and O pass through it too.
-  const i64 head_bytes = greater(i64{p.kv_len} * (p.head_dim + p.v_dim) * static_cast<i64>(size_of(p.dtype)), 1);
-  const i64 fitting = greater(gpu.l2_bytes / 3 / head_bytes, 1) * packs;
-  s.section = static_cast<int>(ceil_div<i64>(s.streams, ceil_div<i64>(s.streams, fitting)));
-  if (p.causal == Causal::none) s.section = 1;
+  // With four rounds of pieces in a section, the short ones fill the gaps between long ones.
+  s.section = p.causal == Causal::none ? 1 : lesser(ceil_div(4 * tiling.blocks, s.tiles), s.streams);
   choose_splits(s, tiling);
   return s;
 }
 
 double schedule_length(const SdpaSchedule& s, const SdpaTiling& tiling) {
   constexpr int kMergeKeys = 256;
-  const auto cost = [&](int row) { return round_up(lesser(s.key_end_of(row), s.split_keys), tiling.keys) + tiling.overhead; };
+  const auto cost = [&](int row) {
+    return round_up(lesser(s.key_end_of(row), s.split_keys), tiling.keys) + tiling.overhead;
+  };
   const double longest = cost(s.packed_rows() - 1);
   const double shortest = cost(lesser(s.first_row + s.tile_rows, s.packed_rows()) - 1);
   const double mean = (longest + shortest) / 2;
@@ -91,7 +93,13 @@ double schedule_length(const SdpaSchedule& s, const SdpaTiling& tiling) {
 SdpaDestination::SdpaDestination(const SdpaProblem& p, int splits, Program& program)
     : out_dtype_(p.out_dtype),
       splits_(splits),
-      result_{.o = nullptr, .lse = nullptr, .o_strides = p.o.strides, .lse_strides = p.lse.strides, .o_split_stride = 0, .lse_split_stride = 0, .v_dim = p.v_dim} {
+      result_{.o = nullptr,
+              .lse = nullptr,
+              .o_strides = p.o.strides,
+              .lse_strides = p.lse.strides,
+              .o_split_stride = 0,
+              .lse_split_stride = 0,
+              .v_dim = p.v_dim} {
   const bool vectors = p.o.rows_aligned(16, p.out_dtype) && p.v_dim * size_of(p.out_dtype) % 16 == 0;
   store_ = splits > 1 ? SdpaStore::parts : vectors ? SdpaStore::vectors : SdpaStore::elements;
   if (splits == 1) return;
@@ -101,7 +109,13 @@ SdpaDestination::SdpaDestination(const SdpaProblem& p, int splits, Program& prog
   const auto rows_of = [&](i64 pitch) {
     return HeadStrides{.batch = pitch * p.q_len * p.heads, .head = pitch * p.q_len, .row = pitch, .column = 1};
   };
-  parts_ = {.o = nullptr, .lse = nullptr, .o_strides = rows_of(i64{splits} * columns), .lse_strides = rows_of(splits), .o_split_stride = columns, .lse_split_stride = 1, .v_dim = columns};
+  parts_ = {.o = nullptr,
+            .lse = nullptr,
+            .o_strides = rows_of(i64{splits} * columns),
+            .lse_strides = rows_of(splits),
+            .o_split_stride = columns,
+            .lse_split_stride = 1,
+            .v_dim = columns};
   rows_offset_ = program.reserve(p.batch * parts_.o_strides.batch * sizeof(float));
   softmax_offset_ = program.reserve(p.batch * parts_.lse_strides.batch * sizeof(SoftmaxPart));
 }
@@ -127,7 +141,12 @@ void SdpaDestination::finish(const SdpaProblem& p, Program& program) const {
   program.add({.name = "sdpa_merge", .type = fmt::format("SdpaMerge<{}>", to_string(out_dtype_))},
               {.blocks = p.batch * p.heads * p.q_len, .threads = kThreads, .shared_bytes = 16 * kThreads},
               [*this, scale = p.score_scale(), heads = p.heads, q_len = p.q_len](const Arguments& arguments) {
-                return SdpaMergeParams{.parts = bind(arguments), .result = bind_result(arguments), .scale = scale, .splits = splits_, .heads = heads, .q_len = q_len};
+                return SdpaMergeParams{.parts = bind(arguments),
+                                       .result = bind_result(arguments),
+                                       .scale = scale,
+                                       .splits = splits_,
+                                       .heads = heads,
+                                       .q_len = q_len};
               });
 }
 

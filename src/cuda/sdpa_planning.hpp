@@ -1,7 +1,6 @@
 // The planning that both GPU engines' attention shares.
 #pragma once
 
-#include "cuda/gpu_info.hpp"
 #include "cuda/kernels/sdpa_schedule.hpp"
 #include "cuda/program.hpp"
 
@@ -11,15 +10,15 @@ namespace fusium::cuda {
 Refusal check_common(const SdpaProblem& problem);
 
 struct SdpaTiling {
-  int rows;        ///< In a tile of work.
-  int row_unit;    ///< The first row of every tile is a multiple of this, and no more heads than this are packed.
-  int keys;        ///< In a tile of keys.
-  int blocks;      ///< How many the GPU runs at once.
-  int overhead;    ///< What starting and finishing a piece of work costs, in keys.
+  int rows;      ///< In a tile of work.
+  int row_unit;  ///< The first row of every tile is a multiple of this, and no more heads than this are packed.
+  int keys;      ///< In a tile of keys.
+  int blocks;    ///< How many the GPU runs at once.
+  int overhead;  ///< What starting and finishing a piece of work costs, in keys.
   bool may_split = true;
 };
 
-SdpaSchedule make_schedule(const SdpaProblem& problem, const SdpaTiling& tiling, const GpuInfo& gpu);
+SdpaSchedule make_schedule(const SdpaProblem& problem, const SdpaTiling& tiling);
 
 /// How long the busiest block takes, in keys.
 double schedule_length(const SdpaSchedule& schedule, const SdpaTiling& tiling);

@@ -16,7 +16,7 @@ namespace {
 /// Every engine, highest priority first. A new engine is added here.
 const auto& all_engines() {
   static const std::array<const Engine*, 4> engines{&cuda::sm90_engine(), &cuda::sm80_engine(), &cpu::simd_engine(),
-                                  &reference::engine()};
+                                                    &reference::engine()};
   return engines;
 }
 
@@ -40,7 +40,8 @@ std::vector<std::string_view> engines(const Device& device) {
 }
 
 std::string to_string(const EngineAnswer& answer) {
-  return fmt::format("{}: {} {}{}", answer.node, answer.engine, answer.accepted ? "accepts" : "refuses: ", answer.reason);
+  return fmt::format("{}: {} {}{}", answer.node, answer.engine,
+                     answer.accepted ? "accepts" : "refuses: ", answer.reason);
 }
 
 namespace detail {
@@ -60,7 +61,8 @@ EngineOrder::EngineOrder(const Device& device, const BuildOptions& options) : de
 
   candidates_.reserve(all_engines().size());
   const auto add = [&](const Engine& engine, bool named) {
-    if (engine.device_kind() != device.kind() || std::ranges::count(candidates_, &engine, &Candidate::engine) > 0) return;
+    if (engine.device_kind() != device.kind() || std::ranges::count(candidates_, &engine, &Candidate::engine) > 0)
+      return;
     std::string_view excluded;
     if (std::ranges::count(options.disable, engine.name()) > 0) {
       excluded = "it is disabled";
@@ -81,15 +83,18 @@ const Engine& EngineOrder::choose(const Call& call) const {
     if (excluded.empty() && !engine->check(call.problem, device_)) return *engine;
   }
   std::vector<std::string> reasons;
-  for (const EngineAnswer& answer : answers(call)) reasons.push_back(fmt::format("{}: {}", answer.engine, answer.reason));
-  fail(ErrorCode::unsupported, "{}: no engine accepts it on {} ({})", *call.node, device_.name(), fmt::join(reasons, "; "));
+  for (const EngineAnswer& answer : answers(call))
+    reasons.push_back(fmt::format("{}: {}", answer.engine, answer.reason));
+  fail(ErrorCode::unsupported, "{}: no engine accepts it on {} ({})", *call.node, device_.name(),
+       fmt::join(reasons, "; "));
 }
 
 std::vector<EngineAnswer> EngineOrder::answers(const Call& call) const {
   std::vector<EngineAnswer> result;
   for (const auto& [engine, excluded] : candidates_) {
     const Refusal refusal = excluded.empty() ? engine->check(call.problem, device_) : std::string(excluded);
-    result.push_back({.node = *call.node, .engine = engine->name(), .accepted = !refusal, .reason = refusal.value_or("")});
+    result.push_back(
+        {.node = *call.node, .engine = engine->name(), .accepted = !refusal, .reason = refusal.value_or("")});
   }
   return result;
 }

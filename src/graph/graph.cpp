@@ -62,7 +62,8 @@ void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
   if (value.role == Role::input) invalid("'{}' is an input; expected the result of a node as an output", value.name);
   validate_desc(value.name, desc);
   if (desc.shape != value.desc.shape) {
-    invalid("output '{}' is given shape {}; expected {}", value.name, to_string(desc.shape), to_string(value.desc.shape));
+    invalid("output '{}' is given shape {}; expected {}", value.name, to_string(desc.shape),
+            to_string(value.desc.shape));
   }
   if (overlaps_itself(desc)) {
     invalid("output '{}' with shape {} and strides {} overlaps itself", value.name, to_string(desc.shape),

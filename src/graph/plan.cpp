@@ -32,7 +32,8 @@ void check_memory(std::string_view name, const Memory& memory, std::size_t bytes
 }
 
 bool intersect(const void* a, std::size_t a_bytes, const void* b, std::size_t b_bytes) {
-  return a_bytes > 0 && b_bytes > 0 && address_of(a) < address_of(b) + b_bytes && address_of(b) < address_of(a) + a_bytes;
+  return a_bytes > 0 && b_bytes > 0 && address_of(a) < address_of(b) + b_bytes &&
+         address_of(b) < address_of(a) + a_bytes;
 }
 
 void check_overlaps(const PlanState& plan, std::span<std::byte* const> addresses, const void* workspace) {
@@ -69,7 +70,8 @@ void Plan::execute(std::span<const Binding> bindings, const Memory& workspace, S
 
   for (const auto& [tensor, memory] : bindings) {
     const detail::Value& value = tensor.value();
-    const auto port = std::ranges::lower_bound(plan.ports, value.index, {}, [](const Port& p) { return p.value->index; });
+    const auto port =
+        std::ranges::lower_bound(plan.ports, value.index, {}, [](const Port& p) { return p.value->index; });
     if (port == plan.ports.end() || port->value.get() != &value) {
       invalid("'{}' is bound, but is not an input or output of this plan", value.name);
     }

@@ -16,7 +16,7 @@ struct Value {
   std::string name;
   TensorDesc desc;
   Role role = Role::intermediate;
-  int index = 0;      ///< Its place in GraphState::values.
+  int index = 0;            ///< Its place in GraphState::values.
   bool fixed_type = false;  ///< Whether Graph::output must leave its type alone.
 };
 

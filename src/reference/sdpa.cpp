@@ -20,7 +20,8 @@ bool visible(const SdpaProblem& p, i64 query, i64 key) {
 
 void attend(const SdpaProblem& p, const Arguments& arguments, i64 batch, i64 head, i64 query) {
   const auto read = [&](SdpaProblem::Operand operand, const HeadLayout& layout, i64 h, i64 row, i64 column) {
-    return load_element(arguments.operands[operand], p.dtype, layout.strides.at(batch, h, row) + column * layout.strides.column);
+    return load_element(arguments.operands[operand], p.dtype,
+                        layout.strides.at(batch, h, row) + column * layout.strides.column);
   };
   const i64 kv_head = head / p.group();
 
@@ -49,11 +50,12 @@ void attend(const SdpaProblem& p, const Arguments& arguments, i64 batch, i64 hea
   }
 
   for (int d = 0; d < p.v_dim; ++d) {
-    store_element(arguments.operands[SdpaProblem::kO], p.out_dtype, p.o.strides.at(batch, head, query) + d * p.o.strides.column,
-                  total == 0 ? 0 : sums[d] / total);
+    store_element(arguments.operands[SdpaProblem::kO], p.out_dtype,
+                  p.o.strides.at(batch, head, query) + d * p.o.strides.column, total == 0 ? 0 : sums[d] / total);
   }
   if (p.has_lse) {
-    store_element(arguments.operands[SdpaProblem::kLse], DType::f32, p.lse.strides.at(batch, head, query), largest + std::log(total));
+    store_element(arguments.operands[SdpaProblem::kLse], DType::f32, p.lse.strides.at(batch, head, query),
+                  largest + std::log(total));
   }
 }
 

@@ -14,7 +14,9 @@ namespace fs = std::filesystem;
 class Cache : public testing::Test {
  protected:
   void TearDown() override { fs::remove_all(folder); }
-  [[nodiscard]] std::vector<fs::path> files() const { return {fs::directory_iterator(folder), fs::directory_iterator()}; }
+  [[nodiscard]] std::vector<fs::path> files() const {
+    return {fs::directory_iterator(folder), fs::directory_iterator()};
+  }
 
   fs::path folder = fs::path(testing::TempDir()) / ("fusium-cache-" + std::to_string(getpid()));
   cuda::DiskCache cache{folder};

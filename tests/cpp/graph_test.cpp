@@ -19,8 +19,12 @@ struct Attention {
   Tensor q, k, v;
   SdpaResult result;
 
-  Attention(const TensorDesc& q_desc, const TensorDesc& k_desc, const TensorDesc& v_desc, const SdpaOptions& options = {})
-      : q(graph.input("q", q_desc)), k(graph.input("k", k_desc)), v(graph.input("v", v_desc)), result(graph.sdpa(q, k, v, options)) {
+  Attention(const TensorDesc& q_desc, const TensorDesc& k_desc, const TensorDesc& v_desc,
+            const SdpaOptions& options = {})
+      : q(graph.input("q", q_desc)),
+        k(graph.input("k", k_desc)),
+        v(graph.input("v", v_desc)),
+        result(graph.sdpa(q, k, v, options)) {
     graph.output(result.o);
   }
   explicit Attention(const TensorDesc& desc = f32({1, 2, 20, 16})) : Attention(desc, desc, desc) {}
@@ -34,7 +38,8 @@ std::vector<double> attend(const Target& target, HostTensor& q, HostTensor& k, H
 }
 
 TEST(Graph, InfersShapesAndFollowsTheLayoutOfQ) {
-  const Attention a({DType::bf16, {2, 8, 5, 16}, Layout::bshd}, {DType::bf16, {2, 2, 7, 16}}, {DType::bf16, {1, 2, 7, 24}});
+  const Attention a({DType::bf16, {2, 8, 5, 16}, Layout::bshd}, {DType::bf16, {2, 2, 7, 16}},
+                    {DType::bf16, {1, 2, 7, 24}});
   EXPECT_EQ(a.result.o.desc(), TensorDesc(DType::bf16, {2, 8, 5, 24}, Layout::bshd));
   EXPECT_EQ(a.result.lse.desc(), f32({2, 8, 5}));
   EXPECT_EQ(a.result.o.name(), "sdpa.o");
@@ -62,7 +67,9 @@ void check_broadcast_batches(const Target& target) {
   EXPECT_LT(relative_error(attend(target, q, k, v), attend(reference(), full_q, full_k, full_v)), 3e-6);
 }
 
-TEST(Graph, BroadcastsBatchDimensionsThatDoNotMerge) { check_broadcast_batches({.device = Device::cpu(), .engine = "simd"}); }
+TEST(Graph, BroadcastsBatchDimensionsThatDoNotMerge) {
+  check_broadcast_batches({.device = Device::cpu(), .engine = "simd"});
+}
 
 TEST(GpuGraph, BroadcastsBatchDimensionsThatDoNotMerge) {
   REQUIRE_GPU();
@@ -94,15 +101,19 @@ TEST(Graph, ChainsNodesThroughTheWorkspace) {
 
 TEST(Graph, ErrorsNameTheArgumentAndWhatWasExpected) {
   const TensorDesc good = f32({2, 4, 8, 16});
-  EXPECT_TRUE(throws([&] { Attention(good, f32({2, 4, 8, 12}), good); }, kInvalid, {"'k'", "head size 12", "expected 16"}));
+  EXPECT_TRUE(
+      throws([&] { Attention(good, f32({2, 4, 8, 12}), good); }, kInvalid, {"'k'", "head size 12", "expected 16"}));
   EXPECT_TRUE(throws([&] { Attention(good, good, f32({2, 4, 9, 16})); }, kInvalid, {"'v'", "length 9", "expected 8"}));
-  EXPECT_TRUE(throws([&] { Attention(good, f32({2, 3, 8, 16}), f32({2, 3, 8, 16})); }, kInvalid, {"3 heads", "divisor of 4"}));
+  EXPECT_TRUE(
+      throws([&] { Attention(good, f32({2, 3, 8, 16}), f32({2, 3, 8, 16})); }, kInvalid, {"3 heads", "divisor of 4"}));
   EXPECT_TRUE(throws([&] { Attention(good, f32({2, 0, 8, 16}), f32({2, 0, 8, 16})); }, kInvalid, {"'k'", "0 heads"}));
   EXPECT_TRUE(throws([&] { Attention(good, good, f32({2, 2, 8, 16})); }, kInvalid, {"'v'", "2 heads", "expected 4"}));
   EXPECT_TRUE(throws([&] { Attention(good, f32({3, 4, 8, 16}), good); }, kInvalid, {"(3, 4, 8, 16)", "broadcast"}));
-  EXPECT_TRUE(throws([&] { Attention(good, {DType::f16, good.shape}, good); }, kInvalid, {"'k' is f16", "expected f32"}));
+  EXPECT_TRUE(
+      throws([&] { Attention(good, {DType::f16, good.shape}, good); }, kInvalid, {"'k' is f16", "expected f32"}));
   EXPECT_TRUE(throws([&] { Attention(f32({16}), good, good); }, kInvalid, {"'q'", "too few dimensions"}));
-  EXPECT_TRUE(throws([&] { Attention(good, good, good, {.scale = 0, .invert_scale = true, .name = "layer 3"}); }, kInvalid, {"layer 3", "invert_scale"}));
+  EXPECT_TRUE(throws([&] { Attention(good, good, good, {.scale = 0, .invert_scale = true, .name = "layer 3"}); },
+                     kInvalid, {"layer 3", "invert_scale"}));
   EXPECT_TRUE(throws([&] { Attention(good, good, good, {.scale = std::nan("")}); }, kInvalid, {"scale is nan"}));
   EXPECT_TRUE(throws([&] { Attention(f32({1, 1, 1, 577})); }, kUnsupported, {"577", "576"}));
   EXPECT_TRUE(throws([&] { Attention(f32({1, 1, i64{1} << 31, 1})); }, kUnsupported, {"2147483648", "limit"}));
@@ -112,7 +123,8 @@ TEST(Graph, RefusesBadDescriptions) {
   Graph graph;
   EXPECT_TRUE(throws([&] { graph.input("a", f32({2, -1})); }, kInvalid, {"'a'", "negative size"}));
   EXPECT_TRUE(throws([&] { graph.input("b", {DType::f32, {2, 2}, {2, -1}}); }, kInvalid, {"'b'", "negative stride"}));
-  EXPECT_TRUE(throws([&] { graph.input("c", {DType::f32, {2, 2}, Dims{1}}); }, kInvalid, {"'c'", "one stride per dimension"}));
+  EXPECT_TRUE(
+      throws([&] { graph.input("c", {DType::f32, {2, 2}, Dims{1}}); }, kInvalid, {"'c'", "one stride per dimension"}));
   EXPECT_TRUE(throws([&] { graph.input("d", {DType::f32, {2}, {1}, 2}); }, kInvalid, {"'d'", "alignment 2"}));
   EXPECT_TRUE(throws([&] { graph.input("e", f32({i64{1} << 40, i64{1} << 40})); }, kInvalid, {"'e'", "too large"}));
   EXPECT_TRUE(throws([&] { f32({1, 1, 1, 1, 1, 1, 1, 1, 1}); }, kUnsupported, {"more than 8 dimensions"}));
@@ -126,17 +138,21 @@ TEST(Graph, RefusesBadOutputs) {
   EXPECT_TRUE(throws([&] { a.graph.output(Attention().result.o); }, kInvalid, {"another graph"}));
   EXPECT_TRUE(throws([&] { a.graph.output(Tensor()); }, kInvalid, {"default-constructed"}));
   EXPECT_TRUE(throws([&] { a.graph.output(a.result.o, f32({1, 2})); }, kInvalid, {"(1, 2)", "(1, 2, 20, 16)"}));
-  EXPECT_TRUE(throws([&] { a.graph.output(a.result.o, {DType::f32, shape, {0, 320, 8, 1}}); }, kInvalid, {"overlaps itself"}));
+  EXPECT_TRUE(
+      throws([&] { a.graph.output(a.result.o, {DType::f32, shape, {0, 320, 8, 1}}); }, kInvalid, {"overlaps itself"}));
   EXPECT_TRUE(throws([&] { a.graph.output(a.result.lse, {DType::f16, {1, 2, 20}}); }, kInvalid, {"expected f32"}));
 }
 
 TEST(Engines, AreTriedInOrderAndAsAsked) {
   const Attention a;
-  const auto chosen = [&](const BuildOptions& options) { return a.graph.build(Device::cpu(), options).steps().at(0).engine; };
+  const auto chosen = [&](const BuildOptions& options) {
+    return a.graph.build(Device::cpu(), options).steps().at(0).engine;
+  };
   EXPECT_EQ(chosen({}), "simd");
   EXPECT_EQ(chosen({.engine = "reference"}), "reference");
   EXPECT_EQ(chosen({.prefer = {"sm90", "reference"}}), "reference");
-  EXPECT_TRUE(throws([&] { chosen({.disable = {"simd"}}); }, kUnsupported, {"simd: it is disabled", "reference: it runs only when asked"}));
+  EXPECT_TRUE(throws([&] { chosen({.disable = {"simd"}}); }, kUnsupported,
+                     {"simd: it is disabled", "reference: it runs only when asked"}));
   EXPECT_TRUE(throws([&] { chosen({.engine = "sm90"}); }, kUnsupported, {"'sm90' does not run on cpu"}));
   EXPECT_TRUE(throws([&] { chosen({.prefer = {"fast"}}); }, kInvalid, {"'fast'", "sm90, sm80, simd, reference"}));
 }
@@ -159,7 +175,8 @@ TEST(Plan, RefusesMisuseBeforeWritingAnything) {
   const std::vector<float> before(a.q.desc().elements() + 1, 7);
   std::vector<float> out = before;
   const Tensor o = a.result.o;
-  const auto refuses = [&](const std::vector<Binding>& more, const Memory& scratch, const std::vector<std::string>& parts) {
+  const auto refuses = [&](const std::vector<Binding>& more, const Memory& scratch,
+                           const std::vector<std::string>& parts) {
     std::vector<Binding> bindings{{a.q, in}, {a.k, in}};
     bindings.insert(bindings.end(), more.begin(), more.end());
     return throws([&] { plan.execute(bindings, scratch); }, kInvalid, parts);
@@ -172,7 +189,8 @@ TEST(Plan, RefusesMisuseBeforeWritingAnything) {
   EXPECT_TRUE(refuses({{a.v, out.data()}, {o, out.data()}}, workspace, {"'sdpa.o' overlaps 'v'"}));
   EXPECT_TRUE(refuses({{a.v, in}, {o, out.data()}}, small, {"'workspace' is bound to 16 bytes"}));
   EXPECT_TRUE(refuses({{a.v, in}, {o, out.data()}}, out.data(), {"overlaps the workspace"}));
-  EXPECT_TRUE(refuses({{a.v, in}, {o, out.data()}, {a.result.lse, small}}, workspace, {"'sdpa.lse'", "not an input or output"}));
+  EXPECT_TRUE(refuses({{a.v, in}, {o, out.data()}, {a.result.lse, small}}, workspace,
+                      {"'sdpa.lse'", "not an input or output"}));
   EXPECT_EQ(out, before);
 }
 
@@ -192,7 +210,8 @@ void check_many_threads(const Device& device) {
       HostTensor o(x.desc());
       const Buffer output(device, input.size());
       const Buffer workspace(device, plan.workspace_size());
-      for (int run = 0; run < 10; ++run) plan.execute({{a.q, input}, {a.k, input}, {a.v, input}, {a.result.o, output}}, workspace);
+      for (int run = 0; run < 10; ++run)
+        plan.execute({{a.q, input}, {a.k, input}, {a.v, input}, {a.result.o, output}}, workspace);
       output.copy_to_host(&o.storage()[o.start()], output.size());
       EXPECT_LT(relative_error(o.values(), expected), 3e-6);
     });
@@ -210,7 +229,8 @@ TEST(GpuPlan, RefusesABufferOfAnotherDevice) {
   REQUIRE_GPU();
   const Attention a;
   const Buffer host(Device::cpu(), a.q.desc().bytes());
-  EXPECT_TRUE(throws([&] { a.graph.build(Device::cuda()).execute({{a.q, host}}); }, kInvalid, {"'q' is on cpu", "cuda:0"}));
+  EXPECT_TRUE(
+      throws([&] { a.graph.build(Device::cuda()).execute({{a.q, host}}); }, kInvalid, {"'q' is on cpu", "cuda:0"}));
   EXPECT_TRUE(throws([] { Buffer(Device::cuda(), std::size_t{1} << 50); }, ErrorCode::out_of_memory, {"cuda:0"}));
 }
 

@@ -38,10 +38,13 @@ TEST(SdpaPlanning, TheWidestHeadsFitTheSmallestSharedMemory) {
 TEST(SdpaPlanning, EveryHeadSizeFitsSharedMemory) {
   for (i64 head_dim = 8; head_dim <= 256; head_dim += 8) {
     for (i64 v_dim = 8; v_dim <= 256; v_dim += 8) {
-      const SdpaProblem problem = problem_of({.name = "", .heads = 64, .q_len = 2048, .head_dim = head_dim, .v_dim = v_dim, .dtype = DType::f16});
+      const SdpaProblem problem = problem_of(
+          {.name = "", .heads = 64, .q_len = 2048, .head_dim = head_dim, .v_dim = v_dim, .dtype = DType::f16});
       ASSERT_FALSE(cuda::sm90_engine().check(problem, kH100));
-      ASSERT_LE(cuda::sm90_engine().plan(problem, kH100).launches[0].grid.shared_bytes, kH100.shared_bytes) << head_dim << ", " << v_dim;
-      ASSERT_LE(cuda::sm80_engine().plan(problem, kA10).launches[0].grid.shared_bytes, kA10.shared_bytes) << head_dim << ", " << v_dim;
+      ASSERT_LE(cuda::sm90_engine().plan(problem, kH100).launches[0].grid.shared_bytes, kH100.shared_bytes)
+          << head_dim << ", " << v_dim;
+      ASSERT_LE(cuda::sm80_engine().plan(problem, kA10).launches[0].grid.shared_bytes, kA10.shared_bytes)
+          << head_dim << ", " << v_dim;
     }
   }
 }
@@ -52,9 +55,16 @@ TEST(SdpaPlanning, ASweepOfLengthsCompilesAtMostFourKernels) {
       std::set<std::string> kernels;
       for (i64 length = 1; length <= 8192; ++length) {
         for (const auto& [q_len, kv_len] : {std::pair<i64, i64>(length, length), {1, length}, {length, 8192}}) {
-          const SdpaCase c{.name = "", .heads = 32, .kv_heads = 8, .q_len = q_len, .kv_len = kv_len, .head_dim = head_dim,
-                           .options = {.causal = Causal::bottom_right}, .dtype = DType::bf16};
-          for (const cuda::Launch& launch : engine->plan(problem_of(c), kH100).launches) kernels.insert(launch.kernel.type);
+          const SdpaCase c{.name = "",
+                           .heads = 32,
+                           .kv_heads = 8,
+                           .q_len = q_len,
+                           .kv_len = kv_len,
+                           .head_dim = head_dim,
+                           .options = {.causal = Causal::bottom_right},
+                           .dtype = DType::bf16};
+          for (const cuda::Launch& launch : engine->plan(problem_of(c), kH100).launches)
+            kernels.insert(launch.kernel.type);
         }
       }
       EXPECT_LE(kernels.size(), 4U) << engine->name();
@@ -64,7 +74,8 @@ TEST(SdpaPlanning, ASweepOfLengthsCompilesAtMostFourKernels) {
 
 TEST(SdpaPlanning, TheWorkspaceIsSmallAtAnyLength) {
   for (const i64 q_len : {1, 512, 131072}) {
-    const SdpaProblem problem = problem_of({.name = "", .heads = 1, .q_len = q_len, .kv_len = 131072, .head_dim = 128, .dtype = DType::bf16});
+    const SdpaProblem problem =
+        problem_of({.name = "", .heads = 1, .q_len = q_len, .kv_len = 131072, .head_dim = 128, .dtype = DType::bf16});
     EXPECT_LE(cuda::sm90_engine().plan(problem, kH100).workspace_size, 64U << 20);
     EXPECT_LE(cuda::sm80_engine().plan(problem, kH100).workspace_size, 64U << 20);
   }
@@ -78,15 +89,16 @@ TEST(SdpaPlanning, Sm90SaysWhyItRefuses) {
   EXPECT_EQ(reason({.name = "", .dtype = DType::f32}), "its attention takes only f16 and bf16");
   EXPECT_EQ(reason({.name = "", .head_dim = 264, .dtype = DType::f16}), "the head size is 264, and its limit is 256");
   EXPECT_EQ(reason({.name = "", .dtype = DType::f16}, kA10), "the GPU has compute capability 8.6, and it needs 9.0");
-  EXPECT_NE(reason({.name = "", .arrangement = Arrangement::misaligned, .dtype = DType::f16}).find("16 bytes"), std::string::npos);
+  EXPECT_NE(reason({.name = "", .arrangement = Arrangement::misaligned, .dtype = DType::f16}).find("16 bytes"),
+            std::string::npos);
 }
 
 TEST(SdpaSchedule, CoversEachRowsVisibleKeysOnce) {
   for (const SdpaCase& c : sdpa_cases()) {
     if (c.dtype != DType::f16 || !c.problem()) continue;
     const SdpaProblem p = problem_of(c);
-    const cuda::GpuInfo small_cache{.arch = 90, .multiprocessors = 132, .shared_bytes = 0, .l2_bytes = 1 << 20};
-    const cuda::SdpaSchedule s = cuda::make_schedule(p, {.rows = 192, .row_unit = 64, .keys = 128, .blocks = 132, .overhead = 96}, small_cache);
+    const cuda::SdpaSchedule s =
+        cuda::make_schedule(p, {.rows = 192, .row_unit = 64, .keys = 128, .blocks = 132, .overhead = 96});
 
     std::map<std::tuple<int, int, int>, std::pair<int, int>> seen;  // Row -> pieces, keys.
     for (int index = 0; index < s.count(); ++index) {
@@ -102,7 +114,8 @@ TEST(SdpaSchedule, CoversEachRowsVisibleKeysOnce) {
       }
     }
     ASSERT_EQ(std::ssize(seen), c.batch * c.heads * c.q_len) << c;
-    for (const auto& [row, counts] : seen) ASSERT_EQ(counts, std::pair(s.splits, p.visibility().end(std::get<2>(row)))) << c;
+    for (const auto& [row, counts] : seen)
+      ASSERT_EQ(counts, std::pair(s.splits, p.visibility().end(std::get<2>(row)))) << c;
   }
 }
 

@@ -66,7 +66,8 @@ class Sdpa : public testing::TestWithParam<SdpaCase> {
  private:
   std::optional<Outputs> attend(const Target& target, const TensorDesc& o_desc) {
     Graph graph;
-    const HostBindings inputs{{graph.input("q", q_.desc()), &q_}, {graph.input("k", k_.desc()), &k_}, {graph.input("v", v_.desc()), &v_}};
+    const HostBindings inputs{
+        {graph.input("q", q_.desc()), &q_}, {graph.input("k", k_.desc()), &k_}, {graph.input("v", v_.desc()), &v_}};
     const SdpaResult result = graph.sdpa(inputs[0].first, inputs[1].first, inputs[2].first, case_.options);
     HostTensor o(o_desc);
     HostTensor lse(result.lse.desc());
@@ -85,7 +86,9 @@ class Sdpa : public testing::TestWithParam<SdpaCase> {
     std::vector<double> o(c.o().elements());
     parallel_for(c.batch * c.heads * c.q_len, default_threads(), [&](i64 row, int) {
       const i64 first_key = row / c.q_len / (c.heads / c.kv_heads) * c.kv_len;
-      const i64 shift = c.options.causal == Causal::none ? c.kv_len : c.options.causal == Causal::top_left ? 0 : c.kv_len - c.q_len;
+      const i64 shift = c.options.causal == Causal::none       ? c.kv_len
+                        : c.options.causal == Causal::top_left ? 0
+                                                               : c.kv_len - c.q_len;
       plain_row(c, q.data() + row * c.head_dim, k.data() + first_key * c.head_dim, v.data() + first_key * c.v_dim,
                 std::clamp<i64>(row % c.q_len + shift + 1, 0, c.kv_len), o.data() + row * c.v_dim);
     });

@@ -70,8 +70,8 @@ int a_at(int row, int k) { return (row * 7 + k * 3 + row * k) % 17 - 8; }
 int b_at(int k, int column) { return (k * 5 + column * 11 + k * column) % 13 - 6; }
 
 Buffer matrix(int rows, int columns, const std::function<int(int, int)>& at) {
-  std::vector<float> values;
-  for (int i = 0; i < rows * columns; ++i) values.push_back(static_cast<float>(at(i / columns, i % columns)));
+  std::vector<float> values(rows * columns);
+  for (int i = 0; i < rows * columns; ++i) values[i] = static_cast<float>(at(i / columns, i % columns));
   std::vector<u16> halves(values.size());
   convert(values.data(), DType::f32, halves.data(), DType::f16, values.size());
   Buffer buffer(Device::cuda(), 2 * halves.size());
@@ -80,7 +80,8 @@ Buffer matrix(int rows, int columns, const std::function<int(int, int)>& at) {
 }
 
 cuda::TensorMap map_of(const Buffer& buffer, int rows, int columns) {
-  return cuda::TensorMapShape(DType::f16, {{columns, 1, 64}, {rows, columns, rows}, {1, 0, 1}, {1, 0, 1}}).at(buffer.data());
+  return cuda::TensorMapShape(DType::f16, {{columns, 1, 64}, {rows, columns, rows}, {1, 0, 1}, {1, 0, 1}})
+      .at(buffer.data());
 }
 
 class GpuTiles : public testing::TestWithParam<int> {};
@@ -96,17 +97,20 @@ TEST_P(GpuTiles, MultiplyExactly) {
   std::vector<float> c(std::size_t{4} * kRows * columns);
   const Buffer c_data(Device::cuda(), c.size() * sizeof(float));
 
-  const cuda::KernelSource kernel{.name = "fragment", .type = fmt::format("Probe<{}, {}>", columns, kDepth), .wgmma = {{DType::f16, columns}}};
+  const cuda::KernelSource kernel{
+      .name = "fragment", .type = fmt::format("Probe<{}, {}>", columns, kDepth), .wgmma = {{DType::f16, columns}}};
   CUfunction function = gpu.load(kProbe + kernel.text(), kernel.entry_point());
   const cuda::Gpu::Scope scope(gpu);
-  ProbeParams params{map_of(a, kRows, kDepth), map_of(b_nk, columns, kDepth), map_of(b_kn, kDepth, columns), c_data.data()};
+  ProbeParams params{map_of(a, kRows, kDepth), map_of(b_nk, columns, kDepth), map_of(b_kn, kDepth, columns),
+                     c_data.data()};
   cuda::enqueue(gpu, function, {.threads = 128, .shared_bytes = 128 << 10}, &params, nullptr);
   c_data.copy_to_host(c.data(), c_data.size());
 
   for (int i = 0; i < std::ssize(c); ++i) {
     int expected = 0;
     for (int k = 0; k < kDepth; ++k) expected += a_at(i / columns % kRows, k) * b_at(k, i % columns);
-    ASSERT_EQ(c[i], expected) << "way " << i / columns / kRows << ", row " << i / columns % kRows << ", column " << i % columns;
+    ASSERT_EQ(c[i], expected) << "way " << i / columns / kRows << ", row " << i / columns % kRows << ", column "
+                              << i % columns;
   }
 }
 

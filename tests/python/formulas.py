@@ -12,7 +12,9 @@ def scores(q, k, causal=False, scale=None):
     if not causal:
         return result
     rows, keys = result.shape[-2:]
-    visible = torch.ones(rows, keys, dtype=torch.bool, device=q.device).tril(keys - rows if causal == "bottom_right" else 0)
+    visible = torch.ones(rows, keys, dtype=torch.bool, device=q.device).tril(
+        keys - rows if causal == "bottom_right" else 0
+    )
     return result.masked_fill(~visible, -torch.inf)
 
 

@@ -68,14 +68,16 @@ class Attention:
     def _repeated(self, inputs: Inputs) -> Inputs:
         """For peers that take no grouped heads. The copy is outside their time."""
         q, k, v = inputs
-        return inputs if self.group == 1 else (q, k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1))
+        return (
+            inputs if self.group == 1 else (q, k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1))
+        )
 
     def _pytorch(self, inputs: Inputs) -> Call:
-        q, k, _ = inputs
+        q, k, v = inputs
         options: dict[str, Any] = {"is_causal": self.causal == "top_left", "enable_gqa": q.shape[1] != k.shape[1]}
         if self.causal == "bottom_right":
             options["attn_mask"] = causal_lower_right(q.shape[2], k.shape[2])
-        return functools.partial(torch.nn.functional.scaled_dot_product_attention, *inputs, **options)
+        return functools.partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, **options)
 
     def _backend(self, backend: SDPBackend, inputs: Inputs) -> Call:
         call = self._pytorch(inputs)

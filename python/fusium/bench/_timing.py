@@ -36,7 +36,7 @@ def _time_graph(calls: Sequence[Call]) -> float:
     graph.replay()
     torch.cuda.synchronize()
     time.sleep(_PAUSE_SECONDS)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]  # type: ignore[no-untyped-call]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     events[0].record()
     for event in events[1:]:
         graph.replay()

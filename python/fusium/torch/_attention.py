@@ -1,5 +1,7 @@
 """Serves aten::scaled_dot_product_attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,9 @@ OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 
 def _backend_is_chosen() -> bool:
     flags = torch._C
-    return not (flags._get_flash_sdp_enabled() and flags._get_mem_efficient_sdp_enabled() and flags._get_math_sdp_enabled())
+    return not (
+        flags._get_flash_sdp_enabled() and flags._get_mem_efficient_sdp_enabled() and flags._get_math_sdp_enabled()
+    )
 
 
 def serve(
@@ -25,7 +29,7 @@ def serve(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> tuple[Tensor, str]:
+) -> list[Any]:
     """Returns the result and the engine's name, or raises the reason for leaving the call to PyTorch."""
     if attn_mask is not None:
         raise Error("sdpa: it has an attn_mask", "unsupported")
@@ -35,11 +39,11 @@ def serve(
         raise Error("sdpa: it needs a gradient", "unsupported")
     if _backend_is_chosen():
         raise Error("sdpa: a backend is chosen with sdpa_kernel", "unsupported")
-    if query.dim() > 2 and key.dim() > 2 and value.dim() > 2:
-        heads, kv_heads = query.size(-3), max(key.size(-3), value.size(-3))
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) > 2 and len(k) > 2 and len(v) > 2:
+        heads, kv_heads = q[-3], max(k[-3], v[-3])
         if heads != kv_heads and (heads == 1 if enable_gqa else 1 not in (heads, kv_heads)):
             raise Error("sdpa: the numbers of heads do not agree with enable_gqa")
     elif enable_gqa:
         raise Error("sdpa: enable_gqa needs a dimension of heads")
-    result, _, engine = _native.sdpa(TORCH, query, key, value, int(is_causal), scale, False, False, None)
-    return result, engine
+    return _native.sdpa(TORCH, query, key, value, int(is_causal), scale, False, False, None)

@@ -36,30 +36,38 @@ def wants_gradient(*tensors: Tensor) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
-def _check(**tensors: Any) -> bool:
-    """Refuses what is not a tensor or needs a gradient. Returns whether all are just strided memory."""
-    plain = True
+def _all_plain(*tensors: Any) -> bool:
+    """Says whether these are just strided memory, which the native module can take without the dispatcher."""
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
+            return False
+    return not wants_gradient(*tensors)
+
+
+def _check(**tensors: Any) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise Error(f"'{name}' is a {type(tensor).__name__}; expected a PyTorch tensor, as the first input is")
         if wants_gradient(tensor):
             raise Error(f"'{name}' needs a gradient, and Fusium has only the forward pass", "unsupported")
-        plain = plain and type(tensor) in _PLAIN_TYPES and not tensor.is_meta
-    return plain and not torch.compiler.is_compiling() and not any(t.is_neg() for t in tensors.values())
 
 
 def sdpa(
     q: Tensor, k: Tensor, v: Tensor, causal: int, scale: float | None, invert_scale: bool, return_lse: bool, out: Any
-) -> tuple[Tensor, Tensor]:
-    """Returns the output and, if it is wanted, the LSE."""
-    if _check(q=q, k=k, v=v) if out is None else _check(q=q, k=k, v=v, out=out):
-        o, lse, _ = _native.sdpa(TORCH, q, k, v, causal, scale, invert_scale, return_lse, out)
+) -> Any:
+    """Is fusium.sdpa."""
+    if _all_plain(q, k, v) and (out is None or _all_plain(out)):
+        results = _native.sdpa(TORCH, q, k, v, causal, scale, invert_scale, return_lse, out)
         if out is not None:
             torch.autograd.graph.increment_version(out)
-        return o, lse
-    # Tracing, subclasses and lazy views need the dispatcher.
+        return (results[0], results[1]) if return_lse else results[0]
+
+    _check(q=q, k=k, v=v, out=q if out is None else out)
     o, lse = _sdpa_operator(q, k, v, causal, scale, invert_scale, return_lse, q.dtype if out is None else out.dtype)
-    return o if out is None else out.copy_(o), lse
+    o = o if out is None else out.copy_(o)
+    return (o, lse) if return_lse else o
 
 
 def _sdpa_results(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -86,8 +94,8 @@ def _sdpa_operator(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     o, no_lse = _sdpa_results(q, k, v, False, dtype)
-    lse = _native.sdpa(TORCH, q, k, v, causal, scale, invert_scale, return_lse, o)[1]
-    return o, lse if return_lse else no_lse
+    results = _native.sdpa(TORCH, q, k, v, causal, scale, invert_scale, return_lse, o)
+    return o, results[1] if return_lse else no_lse
 
 
 @_sdpa_operator.register_fake

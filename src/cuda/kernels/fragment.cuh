@@ -42,8 +42,8 @@ FUSIUM_DEVICE void quad_transpose(u32 (&r)[4]) {
   }
 }
 
-/// Stores the first `columns` of one of the lane's two rows; none for a row that does not exist. The whole warp calls it.
-/// With kVectors, rows are contiguous and aligned to 16 bytes, and `columns` fills whole vectors.
+/// Stores the first `columns` of one of the lane's two rows; none for a row that does not exist. The whole warp calls
+/// it. With kVectors, rows are contiguous and aligned to 16 bytes, and `columns` fills whole vectors.
 template <bool kVectors, class Out, int kRegisters>
 FUSIUM_DEVICE void store_row(Out* row, i64 column_stride, int columns, const float (&strip)[kRegisters], int half) {
   if constexpr (kVectors && sizeof(Out) == 2) {

@@ -8,9 +8,9 @@ namespace fusium::cuda {
 /// d += a b. With f32 the operands' low 13 bits are ignored, which is TF32.
 template <class T>
 FUSIUM_DEVICE void mma(float* d, const u32* a, const u32* b) {
-#define FUSIUM_MMA(shape_and_types)                                                                                \
+#define FUSIUM_MMA(shape_and_types)                                                                              \
   asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                             \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (kSame<T, f16>) {
     FUSIUM_MMA("m16n8k16.row.col.f32.f16.f16");

@@ -5,8 +5,8 @@
 
 namespace fusium::cuda {
 
-/// One side's place in a ring of kStages buffers, which one thread fills and several warps drain. Producer and consumers
-/// each have a copy, and step through the same sequence.
+/// One side's place in a ring of kStages buffers, which one thread fills and several warps drain. Producer and
+/// consumers each have a copy, and step through the same sequence.
 template <int kStages>
 class Ring {
   static constexpr u32 kLap = kStages <= 2 ? kStages : kStages <= 4 ? 4 : kStages <= 8 ? 8 : 16;
@@ -31,8 +31,6 @@ class Ring {
     return other;
   }
 
-  /// How often it has advanced.
-  FUSIUM_DEVICE u32 count() const requires(kStages == kLap) { return count_; }
   FUSIUM_DEVICE int stage() const { return count_ % kLap; }
   FUSIUM_DEVICE Barrier full() const { return {barriers_ + 16 * stage()}; }
   FUSIUM_DEVICE Barrier empty() const { return {barriers_ + 16 * stage() + 8}; }
@@ -60,7 +58,8 @@ class Ring {
 /// at one moment and the other units at the next. Uses named barriers 1 to `count`.
 class Turns {
  public:
-  FUSIUM_DEVICE Turns(int warpgroup, int count) : mine_(1 + warpgroup), next_(warpgroup + 1 == count ? 1 : 2 + warpgroup) {
+  FUSIUM_DEVICE Turns(int warpgroup, int count)
+      : mine_(1 + warpgroup), next_(warpgroup + 1 == count ? 1 : 2 + warpgroup) {
     if (next_ == 1) pass();
   }
 

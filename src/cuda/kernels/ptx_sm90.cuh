@@ -52,36 +52,41 @@ struct Barrier {
   }
   /// Waits for the phase of this parity to end. A new barrier counts as having ended one of parity 1.
   FUSIUM_DEVICE void wait(u32 parity) const {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(address),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
   }
 };
 
 /// Comes after Barrier::init, and before the block or cluster synchronizes.
 FUSIUM_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-FUSIUM_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+FUSIUM_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 /// Starts loading the box at these coordinates, innermost first. Its bytes count on `done`.
 FUSIUM_DEVICE void tma_load(u32 target, Barrier done, const TensorMap& map, int x, int y, int z, int w) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(target),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6}], "
+      "[%1];" ::"r"(target),
       "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }
 
 FUSIUM_DEVICE void tma_load(u32 target, Barrier done, const TensorMap& map, int x, int y, int z, int w, int v) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], [%1];" ::"r"(target),
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "
+      "[%1];" ::"r"(target),
       "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
       : "memory");
 }
 
 /// Starts bringing a box into L2.
 FUSIUM_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w, int v) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x), "r"(y), "r"(z),
-               "r"(w), "r"(v)
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x), "r"(y),
+               "r"(z), "r"(w), "r"(v)
                : "memory");
 }
 
@@ -102,8 +107,8 @@ FUSIUM_DEVICE void wait_for_stores() {
 
 /// The reverse of load_matrices.
 FUSIUM_DEVICE void store_matrices(u32 row, const u32* r) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]), "r"(r[2]),
-               "r"(r[3])
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
                : "memory");
 }
 
@@ -126,7 +131,8 @@ FUSIUM_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving uses of these registers across this point. It does not know that wgmma is asynchronous.
+/// Keeps the compiler from moving uses of these registers across this point. It does not know that wgmma is
+/// asynchronous.
 template <int kCount>
 FUSIUM_DEVICE void pin(float (&registers)[kCount]) {
   FUSIUM_UNROLL

@@ -22,7 +22,8 @@ struct SdpaMerge {
     wait_for_previous_kernel();
 
     SoftmaxPart whole{-infinity(), 0};
-    for (int s = lane_index(); s < p.splits; s += 32) whole.max = fmaxf(whole.max, parts[s * p.parts.lse_split_stride].max);
+    for (int s = lane_index(); s < p.splits; s += 32)
+      whole.max = fmaxf(whole.max, parts[s * p.parts.lse_split_stride].max);
     for (int step = 16; step > 0; step /= 2) whole.max = fmaxf(whole.max, __shfl_xor_sync(kWholeWarp, whole.max, step));
     const float base = whole.max == -infinity() ? 0 : whole.max;
     const auto weight_of = [&](int split) {
@@ -45,13 +46,15 @@ struct SdpaMerge {
         for (int s = static_cast<int>(threadIdx.x / 32); s < p.splits; s += kSdpaMergeWarps) {
           const float4 value = *reinterpret_cast<const float4*>(partial + s * p.parts.o_split_stride + column);
           const float weight = weight_of(s) * inverse;
-          sum = {fmaf(weight, value.x, sum.x), fmaf(weight, value.y, sum.y), fmaf(weight, value.z, sum.z), fmaf(weight, value.w, sum.w)};
+          sum = {fmaf(weight, value.x, sum.x), fmaf(weight, value.y, sum.y), fmaf(weight, value.z, sum.z),
+                 fmaf(weight, value.w, sum.w)};
         }
       }
       shared_at<float4>(shared_base() + 16 * threadIdx.x) = sum;
       __syncthreads();
       float total = 0;
-      for (int warp = 0; warp < kSdpaMergeWarps; ++warp) total += shared_at<float>(shared_base() + 4 * (128 * warp + threadIdx.x));
+      for (int warp = 0; warp < kSdpaMergeWarps; ++warp)
+        total += shared_at<float>(shared_base() + 4 * (128 * warp + threadIdx.x));
       const int column = first + static_cast<int>(threadIdx.x);
       if (column < p.result.v_dim) result[column * p.result.o_strides.column] = narrow<Out>(total);
       __syncthreads();

@@ -17,7 +17,7 @@ struct alignas(16) SdpaWork {
   int split;
   int key_begin;
   int key_end;  ///< Greater than key_begin, even where every key is hidden.
-  int last;     ///< Whether its block has no more work.
+  int exists;   ///< Zero marks the end of a block's work.
 };
 
 struct QueryRow {
@@ -51,19 +51,20 @@ struct SdpaSchedule {
     return {work.kv_head * group + member, position_of(row), row >= 0 && row < packed_rows() && member < group};
   }
 
-  /// The order keeps a section's K and V in L2, and lets the cost of causal tiles change only gradually: sections go
-  /// alternately from long tiles to short and back, and the last one ends on the shortest.
+  /// A section's pieces come together, so that its K and V stay in L2, and its longest first, so that blocks end
+  /// together.
   [[nodiscard]] FUSIUM_PORTABLE SdpaWork at(int index) const {
     const u32 from_end = count() - 1 - index;
     const u32 unsplit = from_end / splits;
     const u32 section_index = unsplit / (section * tiles);
     const u32 within = unsplit - section_index * section * tiles;
     const u32 width = lesser<u32>(section, streams - section_index * section);
-    const u32 tile = section_index % 2 == 0 ? within / width : tiles - 1 - within / width;
+    const u32 tile = within / width;
     const u32 stream = streams - 1 - (section_index * section + within % width);
     const u32 packs = (group + (1 << pack_log2) - 1) >> pack_log2;
 
     SdpaWork work{};
+    work.exists = 1;
     work.batch = static_cast<int>(stream / packs / kv_heads);
     work.kv_head = static_cast<int>(stream / packs % kv_heads);
     work.member = static_cast<int>(stream % packs) << pack_log2;
@@ -73,12 +74,6 @@ struct SdpaSchedule {
     const int visible = key_end_of(lesser(work.row + tile_rows, packed_rows()) - 1);
     work.key_end = greater(lesser(visible, work.key_begin + split_keys), work.key_begin + 1);
     return work;
-  }
-
-  /// What `block` of a persistent grid does in its `round`-th turn; none from count() on. Rounds go back and forth, which
-  /// evens out a cost that changes gradually.
-  [[nodiscard]] static FUSIUM_PORTABLE int index_of(int round, int block, int blocks) {
-    return round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
   }
 };
 

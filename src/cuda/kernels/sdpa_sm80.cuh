@@ -1,8 +1,8 @@
 // Attention's forward pass on mma.sync, for any GPU from the A100 on, any strides, and f32.
 //
 // A block of four warps takes one piece of work. V's tile loads while Q K^T is computed, and the next K's while the
-// softmax and P V are; the other blocks on the multiprocessor hide what latency is left. For each of its strips a thread
-// holds keys / 2 scores and v_dim / 2 outputs.
+// softmax and P V are; the other blocks on the multiprocessor hide what latency is left. For each of its strips a
+// thread holds keys / 2 scores and v_dim / 2 outputs.
 #pragma once
 
 #include "cuda/kernels/mma.cuh"
@@ -51,7 +51,8 @@ class SdpaSm80 {
       typename Softmax::Weights weights[kStrips];
       FUSIUM_UNROLL
       for (int i = 0; i < kStrips; ++i) {
-        softmax[i].add_tile(s[i], weights[i], o[i], key, false, StripMask(schedule, first_row + 16 * i), schedule, p.scale);
+        softmax[i].add_tile(s[i], weights[i], o[i], key, false, StripMask(schedule, first_row + 16 * i), schedule,
+                            p.scale);
       }
       multiply_outputs(o, weights, p.v.columns);
     }
@@ -100,7 +101,8 @@ class SdpaSm80 {
   static FUSIUM_DEVICE void load_keys(Tile tile, const HeadInput& source, const SdpaWork& work, int key, int kv_len) {
     tile.template load<kMaxThreads, C.vector_loads>(
         static_cast<const T*>(source.data) + source.strides.at(work.batch, work.kv_head, key), source.columns,
-        source.strides.column, [&](int row) { return key + row < kv_len; }, [&](int row) { return row * source.strides.row; });
+        source.strides.column, [&](int row) { return key + row < kv_len; },
+        [&](int row) { return row * source.strides.row; });
   }
 
   static FUSIUM_DEVICE void multiply_scores(float (&s)[kStrips][kKeys / 2], int tile_row) {
@@ -149,10 +151,11 @@ class SdpaSm80 {
     }
   }
 
-  static FUSIUM_DEVICE void multiply_outputs(float (&o)[kStrips][kOutputs], const typename Softmax::Weights (&weights)[kStrips], int v_dim) {
+  static FUSIUM_DEVICE void multiply_outputs(float (&o)[kStrips][kOutputs],
+                                             const typename Softmax::Weights (&weights)[kStrips], int v_dim) {
     if constexpr (kSplit) {
-      // A lane holds keys 2t and 2t + 1 where the instruction wants t and t + 4. The order of a sum is free, so V's rows
-      // are read in the lane's order instead.
+      // A lane holds keys 2t and 2t + 1 where the instruction wants t and t + 4. The order of a sum is free, so V's
+      // rows are read in the lane's order instead.
       SplitTf32<4> a[kKeys / 8];
       FUSIUM_UNROLL
       for (int i = 0; i < kKeys / 2; ++i) a[i / 4].set(i % 2 * 2 + half_of(i), __uint_as_float(weights[0][i]));

@@ -9,10 +9,10 @@ struct SdpaSm80Config {
   static constexpr int kWarps = 4;
 
   int element_bytes;
-  int head_dim;  ///< Rounded up to 16.
-  int v_dim;     ///< Rounded up to 16.
-  int keys;      ///< In a tile.
-  int strips;    ///< Of 16 rows, for each warp.
+  int head_dim;       ///< Rounded up to 16.
+  int v_dim;          ///< Rounded up to 16.
+  int keys;           ///< In a tile.
+  int strips;         ///< Of 16 rows, for each warp.
   bool vector_loads;  ///< Whether the rows of Q, K and V are all contiguous and aligned.
   SdpaStore store;
 

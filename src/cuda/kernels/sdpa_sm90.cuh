@@ -1,9 +1,9 @@
 // Attention's forward pass on Hopper, in 16-bit types.
 //
-// A persistent block has one producer warpgroup, in which one warp loads Q and another K and V by TMA, and consumer
-// warpgroups of 64 query rows each. A consumer alternates between a turn on the tensor cores, in which it adds the last
-// tile's P V and computes the next tile's Q K^T, and that tile's softmax, which hides behind the others' turns. The next
-// tile may belong to the next piece of work, so the tensor cores do not drain between pieces.
+// A persistent block has one producer warpgroup, in which one warp draws the work and loads K and V by TMA and another
+// loads Q, and consumer warpgroups of 64 query rows each. A consumer alternates between a turn on the tensor cores, in
+// which it adds the last tile's P V and computes the next tile's Q K^T, and that tile's softmax, which hides behind the
+// others' turns. The next tile may belong to the next piece of work, so the tensor cores do not drain between pieces.
 //
 // A consumer thread holds keys / 2 scores, keys / 4 packed weights and v_dim / 2 outputs. It may have 232 registers if
 // there are two consumers, 160 if three and 112 if four.
@@ -13,6 +13,7 @@
 #include "cuda/kernels/sdpa_epilogue.cuh"
 #include "cuda/kernels/sdpa_sm90_config.hpp"
 #include "cuda/kernels/sdpa_softmax.cuh"
+#include "cuda/kernels/tickets.cuh"
 #include "cuda/kernels/tile_sm90.cuh"
 
 namespace fusium::cuda {
@@ -33,6 +34,8 @@ class SdpaSm90 {
       prefetch_map(p.k.map);
       prefetch_map(p.v.map);
       kv_ring().init(4 * consumers());
+    } else if (warp == 2 && elect_one()) {
+      for (u32 round = 0; round < kWorkSlots; ++round) work_ready(round).init(1);
     }
     __syncthreads();
 
@@ -49,6 +52,8 @@ class SdpaSm90 {
 
  private:
   static constexpr int kKeys = C.keys;
+  static constexpr u32 kWorkSlots = SdpaSm90Config::kWorkSlots;
+  static_assert(C.kv_stages + 2 <= kWorkSlots);
   static constexpr int kProducerRegisters = C.warpgroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = C.warpgroups == 2 ? 232 : C.warpgroups == 3 ? 160 : 112;
 
@@ -72,49 +77,46 @@ class SdpaSm90 {
   static FUSIUM_DEVICE KTile k_tile(int stage) { return KTile(kKOffset, stage); }
   static FUSIUM_DEVICE VTile v_tile(int stage) { return VTile(kVOffset, stage); }
   static FUSIUM_DEVICE OTile o_tile(int warp) { return OTile(kOOffset, warp); }
-  static FUSIUM_DEVICE SdpaWork& work_slot(int consumer, u32 round) {
-    constexpr u32 kSlots = SdpaSm90Config::kWorkSlots;
-    return shared_at<SdpaWork>(shared_base() + kWorkOffset + (consumer * kSlots + round % kSlots) * sizeof(SdpaWork));
+  static FUSIUM_DEVICE SdpaWork& work_slot(u32 round) {
+    return shared_at<SdpaWork>(shared_base() + kWorkOffset + round % kWorkSlots * sizeof(SdpaWork));
+  }
+  /// For the producer of Q. Consumers know that a slot is written when the stage with its first K is full.
+  static FUSIUM_DEVICE Barrier work_ready(u32 round) {
+    return {shared_base() + kBarrierOffset + KvRing::kBarrierBytes + C.warpgroups * QRing::kBarrierBytes +
+            round % kWorkSlots * 8};
   }
   static FUSIUM_DEVICE KvRing kv_ring() { return KvRing(shared_base() + kBarrierOffset); }
   static FUSIUM_DEVICE QRing q_ring(int consumer) {
     return QRing(shared_base() + kBarrierOffset + KvRing::kBarrierBytes + consumer * QRing::kBarrierBytes);
   }
 
-  /// Calls body(work) for each piece of this block's work. There is at least one.
-  template <class Body>
-  static FUSIUM_DEVICE void for_each_work(const SdpaSchedule& schedule, Body body) {
-    const auto index = [](int round) { return SdpaSchedule::index_of(round, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x)); };
-    for (int round = 0; index(round) < schedule.count(); ++round) {
-      SdpaWork work = schedule.at(index(round));
-      work.last = index(round + 1) >= schedule.count();
-      if (round == 0) wait_for_previous_kernel();  // Consumers touch global memory only after a load has arrived.
-      body(work);
-    }
-  }
-
   static FUSIUM_DEVICE void produce_q(const Params& p) {
     QRing position(0);
-    for_each_work(p.schedule, [&](const SdpaWork& work) {
+    wait_for_previous_kernel();
+    for (u32 round = 0;; ++round) {
+      work_ready(round).wait(round / kWorkSlots % 2);
+      const SdpaWork work = work_slot(round);
+      if (work.exists == 0) return;
       const int head = work.kv_head * p.q.head;
       const int batch = work.batch * p.q.batch;
       const auto row_of = [&](int consumer) { return p.schedule.position_of(work.row + 64 * consumer); };
       if constexpr (C.q_stages == 1) {  // The buffer comes free only just before it is needed.
         for (int consumer = 0; consumer < consumers(); ++consumer) {
-          for (int i = 0; i < QTile::kPanels; ++i) tma_prefetch(p.q.map, 64 * i, work.member, row_of(consumer), head, batch);
+          for (int i = 0; i < QTile::kPanels; ++i)
+            tma_prefetch(p.q.map, 64 * i, work.member, row_of(consumer), head, batch);
         }
       }
       for (int consumer = 0; consumer < consumers(); ++consumer) {
         const QRing ring = q_ring(consumer).at(position);
         ring.wait_until_empty();
-        work_slot(consumer, ring.count()) = work;
         ring.full().arrive_expecting(QTile::kBytes);
         for (int i = 0; i < QTile::kPanels; ++i) {
-          tma_load(q_tile(consumer, ring.stage()).panel(i), ring.full(), p.q.map, 64 * i, work.member, row_of(consumer), head, batch);
+          tma_load(q_tile(consumer, ring.stage()).panel(i), ring.full(), p.q.map, 64 * i, work.member, row_of(consumer),
+                   head, batch);
         }
       }
       position.advance();
-    });
+    }
   }
 
   template <class Tile>
@@ -127,7 +129,13 @@ class SdpaSm90 {
   /// A tile's K completes one stage, and its V begins the next.
   static FUSIUM_DEVICE void produce_kv(const Params& p) {
     KvRing ring = kv_ring();
-    for_each_work(p.schedule, [&](const SdpaWork& work) {
+    Tickets tickets(p.tickets, p.schedule.count());
+    SdpaWork work = p.schedule.at(static_cast<int>(blockIdx.x));
+    wait_for_previous_kernel();  // Consumers touch global memory only after a load has arrived.
+    for (u32 round = 0;; ++round) {
+      work_slot(round) = work;
+      work_ready(round).arrive();
+      if (work.exists == 0) return ring.full().arrive();
       for (int key = work.key_begin; key < work.key_end; key += kKeys) {
         ring.full().arrive_expecting(KTile::kBytes);
         load_keys(k_tile(ring.stage()), ring.full(), p.k, work, key);
@@ -136,8 +144,9 @@ class SdpaSm90 {
         ring.full().expect(VTile::kBytes);
         load_keys(v_tile(ring.stage()), ring.full(), p.v, work, key);
       }
-    });
-    ring.full().arrive();
+      const int index = tickets.next();
+      work = index < p.schedule.count() ? p.schedule.at(index) : SdpaWork{};
+    }
   }
 
   class Consumer {
@@ -152,12 +161,11 @@ class SdpaSm90 {
       turns_.pass();
       end_turn();
 
-      for (;;) {
-        const SdpaWork& work = work_slot(warp_ / 4, q_ring_.count());
+      for (u32 round = 0;; ++round) {
+        const SdpaWork& work = work_slot(round);
         const bool first = attend(work);
-        const bool last = uniform(work.last) != 0;
         begin_turn();
-        if (last) {
+        if (uniform(work_slot(round + 1).exists) == 0) {
           issue_outputs(first);
           turns_.pass();
           wait_for_outputs<0>();
@@ -265,8 +273,8 @@ class SdpaSm90 {
       __syncwarp();
       if (elect_one()) {
         for (int i = 0; i < OTile::kPanels; ++i) {
-          tma_store(tile.panel(i), p_.o.map, 64 * i, work.member + p_.schedule.member_of(first), p_.schedule.position_of(first),
-                    work.kv_head, work.batch);
+          tma_store(tile.panel(i), p_.o.map, 64 * i, work.member + p_.schedule.member_of(first),
+                    p_.schedule.position_of(first), work.kv_head, work.batch);
         }
         commit_stores();
       }

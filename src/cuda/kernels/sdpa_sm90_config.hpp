@@ -7,14 +7,14 @@
 namespace fusium::cuda {
 
 struct SdpaSm90Config {
-  /// A piece of work arrives with its Q, and is read again to store O, when Q's stage has been reused.
-  static constexpr int kWorkSlots = 4;
+  /// The producer runs at most kv_stages pieces of work ahead of the one whose O is being stored.
+  static constexpr int kWorkSlots = 16;
 
   int head_dim;    ///< Rounded up to 16.
   int v_dim;       ///< Rounded up to 8.
   int keys;        ///< In a tile.
   int warpgroups;  ///< The most consumers, of 64 rows each. A launch may have fewer.
-  int q_stages;  ///< 1 or 2.
+  int q_stages;
   int kv_stages;  ///< A stage holds what one turn needs: a tile of V, and the following tile of K.
   SdpaStore store;
 
@@ -23,18 +23,24 @@ struct SdpaSm90Config {
     return rows * round_up(2 * columns, kPanelBytes);
   }
 
-  // Shared memory holds, in order: Q, K, V, the staged O, each consumer's SdpaWorks, and the barriers.
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int k_offset() const { return warpgroups * q_stages * tile_bytes(64, head_dim); }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int v_offset() const { return k_offset() + kv_stages * tile_bytes(keys, head_dim); }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int o_offset() const { return v_offset() + kv_stages * tile_bytes(keys, v_dim); }
+  // Shared memory holds, in order: Q, K, V, the staged O, a ring of SdpaWorks, and the barriers.
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int k_offset() const {
+    return warpgroups * q_stages * tile_bytes(64, head_dim);
+  }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int v_offset() const {
+    return k_offset() + kv_stages * tile_bytes(keys, head_dim);
+  }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int o_offset() const {
+    return v_offset() + kv_stages * tile_bytes(keys, v_dim);
+  }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int work_offset() const {
     return o_offset() + (store == SdpaStore::staged ? warpgroups * tile_bytes(64, v_dim) : 0);
   }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int barrier_offset() const {
-    return work_offset() + warpgroups * kWorkSlots * static_cast<int>(sizeof(SdpaWork));
+    return work_offset() + kWorkSlots * static_cast<int>(sizeof(SdpaWork));
   }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const {
-    return barrier_offset() + 16 * (warpgroups * q_stages + kv_stages);
+    return barrier_offset() + 16 * (warpgroups * q_stages + kv_stages) + 8 * kWorkSlots;
   }
 };
 
@@ -54,6 +60,7 @@ struct SdpaSm90Params {
   SdpaSchedule schedule;
   SdpaOutput output;
   ScoreScale scale;
+  void* tickets;  ///< Null if pieces of work are dealt in rotation.
 };
 
 }  // namespace fusium::cuda

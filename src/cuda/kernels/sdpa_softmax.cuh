@@ -8,7 +8,7 @@ namespace fusium::cuda {
 
 /// Which keys the 16 rows from packed row `first` on may see. Rows outside the tensor see none.
 struct StripMask {
-  int all_see;  ///< Every row sees the keys before this one.
+  int all_see;   ///< Every row sees the keys before this one.
   int any_sees;  ///< No row sees this key or a later one.
   int first;
 
@@ -121,7 +121,8 @@ class OnlineSoftmax {
 
   /// Unless `exact`, tries the maximum at hand first.
   template <bool kEdge, int kOutputs>
-  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, bool exact, float factor, int live) {
+  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, bool exact, float factor,
+                           int live) {
     if constexpr (kEdge) {
       FUSIUM_UNROLL
       for (u32& weight : p) weight = 0;
@@ -170,7 +171,8 @@ class OnlineSoftmax {
   }
 
   template <bool kEdge>
-  static FUSIUM_DEVICE void exponentiate(const float (&s)[kScores], Weights& p, float (&tile_sum)[2], float factor, const float (&offset)[2], int live) {
+  static FUSIUM_DEVICE void exponentiate(const float (&s)[kScores], Weights& p, float (&tile_sum)[2], float factor,
+                                         const float (&offset)[2], int live) {
     tile_sum[0] = tile_sum[1] = -0.0F;  // Adding to -0 is no instruction.
     for_live_groups<kEdge>(live, [&](int group) {
       FUSIUM_UNROLL
@@ -189,7 +191,7 @@ class OnlineSoftmax {
   }
 
   int plain_end_;  ///< Tiles that start before this key need nothing but the first try.
-  bool settled_;  ///< Whether, in the whole warp, `max` is moderate enough to be folded into one multiply-add.
+  bool settled_;   ///< Whether, in the whole warp, `max` is moderate enough to be folded into one multiply-add.
 };
 
 }  // namespace fusium::cuda

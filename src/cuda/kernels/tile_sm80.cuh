@@ -13,8 +13,9 @@ struct PaddedTile {
 
   FUSIUM_DEVICE u32 at(int row, int column) const { return base + row * kPitch + column * sizeof(T); }
 
-  /// Fills the tile, by a whole block of kThreads. Row r comes from origin + offset_of(r) if exists(r); the other rows, and
-  /// the columns from `columns` on, are zeros. With kVectors, rows are contiguous and aligned, and the copy is asynchronous.
+  /// Fills the tile, by a whole block of kThreads. Row r comes from origin + offset_of(r) if exists(r); the other rows,
+  /// and the columns from `columns` on, are zeros. With kVectors, rows are contiguous and aligned, and the copy is
+  /// asynchronous.
   template <int kThreads, bool kVectors, class Exists, class OffsetOf>
   FUSIUM_DEVICE void load(const T* origin, int columns, i64 column_stride, Exists exists, OffsetOf offset_of) const {
     if constexpr (kVectors) {
@@ -31,7 +32,9 @@ struct PaddedTile {
         for (int j = 0; j < kColumns; j += kAcross * kVector) {
           if (j + kAcross * kVector > kColumns && j + first_column >= kColumns) break;
           // Only the last 16 columns can be padding.
-          const int count = j + kAcross * kVector <= kColumns - 16 ? kVector : lesser(greater(columns - j - first_column, 0), kVector);
+          const int count = j + kAcross * kVector <= kColumns - 16
+                                ? kVector
+                                : lesser(greater(columns - j - first_column, 0), kVector);
           copy_async(at(row, j + first_column), source + j, valid ? count * static_cast<int>(sizeof(T)) : 0);
         }
       }
@@ -42,7 +45,8 @@ struct PaddedTile {
       for (int i = static_cast<int>(threadIdx.x); i < kRows * kColumns; i += kThreads) {
         const int row = along_rows ? i / kColumns : i % kRows;
         const int column = along_rows ? i % kColumns : i / kRows;
-        shared_at<T>(at(row, column)) = column < columns && exists(row) ? origin[offset_of(row) + column * column_stride] : T{};
+        shared_at<T>(at(row, column)) =
+            column < columns && exists(row) ? origin[offset_of(row) + column * column_stride] : T{};
       }
     }
   }

@@ -4,8 +4,8 @@
 
 namespace fusium::cuda {
 
-/// A matrix in shared memory as TMA writes it and wgmma reads it: panels of kRows x 128 bytes side by side, in which the
-/// 16-byte chunk c of row r lies at position c ^ (r % 8).
+/// A matrix in shared memory as TMA writes it and wgmma reads it: panels of kRows x 128 bytes side by side, in which
+/// the 16-byte chunk c of row r lies at position c ^ (r % 8).
 template <class T, int kRows, int kColumns>
 struct SwizzledTile {
   static constexpr int kPanelColumns = kPanelBytes / sizeof(T);

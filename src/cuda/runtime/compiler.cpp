@@ -64,7 +64,8 @@ Nvrtc load() {
     int major = 0;
     int minor = 0;
     api.nvrtcVersion(&major, &minor);
-    const auto builtins = std::filesystem::path(path).replace_filename(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
+    const auto builtins =
+        std::filesystem::path(path).replace_filename(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
     dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
     return api;
   }
@@ -96,7 +97,8 @@ void collect_includes(std::string_view text, std::vector<Header>& found) {
   }
 }
 
-Binary run_nvrtc(const std::string& source, const std::vector<Header>& headers, const std::vector<const char*>& options) {
+Binary run_nvrtc(const std::string& source, const std::vector<Header>& headers,
+                 const std::vector<const char*>& options) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> texts;
@@ -112,7 +114,8 @@ Binary run_nvrtc(const std::string& source, const std::vector<Header>& headers, 
          "NVRTC failed to compile a kernel: {}\n{}", api.nvrtcGetErrorString(result), binary.log);
   };
   nvrtcProgram program = nullptr;
-  require(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(headers.size()), texts.data(), names.data()));
+  require(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(headers.size()), texts.data(),
+                                 names.data()));
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program, api.nvrtcDestroyProgram);
 
   const nvrtcResult result = api.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());

@@ -40,8 +40,8 @@ const Driver& driver() {
 
 void check(CUresult result, std::string_view action) {
   if (result == CUDA_SUCCESS) return;
-  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ErrorCode::out_of_memory : ErrorCode::device, "CUDA failed to {}: {}", action,
-       describe(driver(), result));
+  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ErrorCode::out_of_memory : ErrorCode::device, "CUDA failed to {}: {}",
+       action, describe(driver(), result));
 }
 
 }  // namespace fusium::cuda

@@ -17,7 +17,9 @@ Function* find_symbol(void* library, const char* name) {
 }  // namespace fusium::cuda
 
 #define FUSIUM_STRING(text) #text
-/// Declares a member that points to `function` in the member `library`. The name is expanded first, since cuda.h renames
-/// functions to their current versions.
+/// Declares a member that points to `function` in the member `library`. The name is expanded first, since cuda.h
+/// renames functions to their current versions.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FUSIUM_IMPORT(function) \
   decltype(&::function) function = ::fusium::cuda::find_symbol<decltype(::function)>(library, FUSIUM_STRING(function))
+// NOLINTEND(bugprone-macro-parentheses)

@@ -25,7 +25,8 @@ TensorMap TensorMapShape::at(const void* address) const {
   check(driver().cuTensorMapEncodeTiled(
             &map, size_of(dtype_) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, rank_,
             const_cast<void*>(address), sizes_.data(), &byte_strides_[1], box_.data(), every_element.data(),
-            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe a tensor to the copy engine");
   return std::bit_cast<TensorMap>(map);
 }

@@ -22,8 +22,8 @@ class TensorMapShape {
   static constexpr i64 kMaxStrideBytes = i64{1} << 40;
 
   TensorMapShape() = default;
-  /// Up to five `axes`, innermost first. A box's rows are `swizzle_bytes` long (32, 64 or 128) and are swizzled in shared
-  /// memory; with 0 they lie as they are.
+  /// Up to five `axes`, innermost first. A box's rows are `swizzle_bytes` long (32, 64 or 128) and are swizzled in
+  /// shared memory; with 0 they lie as they are.
   TensorMapShape(DType dtype, std::initializer_list<Axis> axes, int swizzle_bytes = 128);
 
   [[nodiscard]] TensorMap at(const void* address) const;

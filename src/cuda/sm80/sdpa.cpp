@@ -5,7 +5,6 @@
 #include "cuda/kernels/sdpa_sm80_config.hpp"
 #include "cuda/sdpa_planning.hpp"
 #include "cuda/sm80/planners.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm80 {
 namespace {
@@ -30,8 +29,6 @@ SdpaSm80Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
     if (plenty && config.v_dim <= 128 && config.head_dim <= 128 && config.vector_loads) config.strips = 2;
     if (config.v_dim * config.strips > 192 || config.head_dim + config.v_dim > 384) config.keys = 32;
   }
-  config.keys = knob("keys", config.keys);
-  config.strips = knob("strips", config.strips);
   while (config.shared_bytes() > gpu.shared_bytes) config.keys /= 2;
   return config;
 }
@@ -43,27 +40,31 @@ Refusal check(const SdpaProblem& problem) { return check_common(problem); }
 Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
   SdpaSm80Config c = choose_config(p, gpu);
   const int resident = std::clamp(gpu.shared_bytes / c.shared_bytes(), 1, 2);
-  const SdpaSchedule schedule = make_schedule(
-      p, {.rows = c.rows(), .row_unit = 64, .keys = c.keys, .blocks = resident * gpu.multiprocessors, .overhead = 128, .may_split = c.strips == 1}, gpu);
+  const SdpaSchedule schedule = make_schedule(p, {.rows = c.rows(),
+                                                  .row_unit = 64,
+                                                  .keys = c.keys,
+                                                  .blocks = resident * gpu.multiprocessors,
+                                                  .overhead = 128,
+                                                  .may_split = c.strips == 1});
 
   Program program;
   const SdpaDestination destination(p, schedule.splits, program);
   c.store = destination.store();
-  program.add(
-      {.name = "sdpa_sm80",
-       .type = fmt::format("SdpaSm80<{}, {}, SdpaSm80Config{{.element_bytes = {}, .head_dim = {}, .v_dim = {}, .keys = {}, "
-                           ".strips = {}, .vector_loads = {}, .store = SdpaStore({})}}>",
-                           to_string(p.dtype), to_string(destination.dtype()), c.element_bytes, c.head_dim, c.v_dim, c.keys,
-                           c.strips, c.vector_loads, fmt::underlying(c.store))},
-      {.blocks = schedule.count(), .threads = 32 * SdpaSm80Config::kWarps, .shared_bytes = c.shared_bytes()},
-      [p, schedule, destination, scale = p.score_scale()](const Arguments& arguments) {
-        return SdpaSm80Params{.q = {arguments.operands[SdpaProblem::kQ], p.q.strides, p.head_dim},
-                              .k = {arguments.operands[SdpaProblem::kK], p.k.strides, p.head_dim},
-                              .v = {arguments.operands[SdpaProblem::kV], p.v.strides, p.v_dim},
-                              .schedule = schedule,
-                              .output = destination.bind(arguments),
-                              .scale = scale};
-      });
+  program.add({.name = "sdpa_sm80",
+               .type = fmt::format(
+                   "SdpaSm80<{}, {}, SdpaSm80Config{{.element_bytes = {}, .head_dim = {}, .v_dim = {}, .keys = {}, "
+                   ".strips = {}, .vector_loads = {}, .store = SdpaStore({})}}>",
+                   to_string(p.dtype), to_string(destination.dtype()), c.element_bytes, c.head_dim, c.v_dim, c.keys,
+                   c.strips, c.vector_loads, fmt::underlying(c.store))},
+              {.blocks = schedule.count(), .threads = 32 * SdpaSm80Config::kWarps, .shared_bytes = c.shared_bytes()},
+              [p, schedule, destination, scale = p.score_scale()](const Arguments& arguments) {
+                return SdpaSm80Params{.q = {arguments.operands[SdpaProblem::kQ], p.q.strides, p.head_dim},
+                                      .k = {arguments.operands[SdpaProblem::kK], p.k.strides, p.head_dim},
+                                      .v = {arguments.operands[SdpaProblem::kV], p.v.strides, p.v_dim},
+                                      .schedule = schedule,
+                                      .output = destination.bind(arguments),
+                                      .scale = scale};
+              });
   destination.finish(p, program);
   return program;
 }

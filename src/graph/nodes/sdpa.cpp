@@ -21,7 +21,10 @@ Dims with_matrices(Dims batch, i64 heads, i64 rows, i64 columns) {
 
 HeadLayout head_layout(const TensorDesc& desc) {
   const Dims& strides = desc.strides;
-  return {.strides = {.batch = strides[0], .head = strides[1], .row = strides[2], .column = desc.shape[3] > 1 ? strides[3] : 1},
+  return {.strides = {.batch = strides[0],
+                      .head = strides[1],
+                      .row = strides[2],
+                      .column = desc.shape[3] > 1 ? strides[3] : 1},
           .alignment = desc.alignment};
 }
 
@@ -110,10 +113,12 @@ class SdpaNode final : public Node {
       }
     }
     if (k.desc.shape[-1] != q.desc.shape[-1]) {
-      invalid("{}: '{}' has head size {}; expected {}, that of '{}'", name, k.name, k.desc.shape[-1], q.desc.shape[-1], q.name);
+      invalid("{}: '{}' has head size {}; expected {}, that of '{}'", name, k.name, k.desc.shape[-1], q.desc.shape[-1],
+              q.name);
     }
     if (v.desc.shape[-2] != k.desc.shape[-2]) {
-      invalid("{}: '{}' has length {}; expected {}, that of '{}'", name, v.name, v.desc.shape[-2], k.desc.shape[-2], k.name);
+      invalid("{}: '{}' has length {}; expected {}, that of '{}'", name, v.name, v.desc.shape[-2], k.desc.shape[-2],
+              k.name);
     }
   }
 
@@ -133,14 +138,16 @@ class SdpaNode final : public Node {
     std::optional<Dims> batch = broadcast_shapes(batch_of(q), batch_of(k));
     if (batch) batch = broadcast_shapes(*batch, batch_of(v));
     if (!batch) {
-      invalid("{}: the batch dimensions of {}, {} and {} do not broadcast", name, described(q), described(k), described(v));
+      invalid("{}: the batch dimensions of {}, {} and {} do not broadcast", name, described(q), described(k),
+              described(v));
     }
     batch_ = *batch;
   }
 
   void infer_scale(const SdpaOptions& options, i64 head_dim) {
     if (options.invert_scale && options.scale.value_or(0) == 0) {
-      invalid("{}: invert_scale divides by scale, which is {}; expected a nonzero number", name, options.scale ? "0" : "not given");
+      invalid("{}: invert_scale divides by scale, which is {}; expected a nonzero number", name,
+              options.scale ? "0" : "not given");
     }
     scale_ = options.scale.value_or(1 / std::sqrt(static_cast<double>(greater(head_dim, 1))));
     if (options.invert_scale) scale_ = 1 / scale_;

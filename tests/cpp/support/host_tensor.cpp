@@ -34,7 +34,9 @@ i64 HostTensor::offset_of(const Dims& index) const {
 }
 
 void HostTensor::fill(const std::function<double(const Dims&)>& value) {
-  for_each_index(desc_.shape, [&](const Dims& index) { store_element(&storage_[start_], desc_.dtype, offset_of(index), value(index)); });
+  for_each_index(desc_.shape, [&](const Dims& index) {
+    store_element(&storage_[start_], desc_.dtype, offset_of(index), value(index));
+  });
 }
 
 void HostTensor::fill_normal(unsigned seed, double deviation) {
@@ -43,7 +45,9 @@ void HostTensor::fill_normal(unsigned seed, double deviation) {
   fill([&](const Dims&) { return normal(generator); });
 }
 
-double HostTensor::at(const Dims& index) const { return load_element(&storage_[start_], desc_.dtype, offset_of(index)); }
+double HostTensor::at(const Dims& index) const {
+  return load_element(&storage_[start_], desc_.dtype, offset_of(index));
+}
 
 std::vector<double> HostTensor::values() const {
   std::vector<double> result;
@@ -54,7 +58,8 @@ std::vector<double> HostTensor::values() const {
 bool HostTensor::surroundings_intact() const {
   std::vector<std::byte> rest = storage_;
   const std::size_t size = size_of(desc_.dtype);
-  for_each_index(desc_.shape, [&](const Dims& index) { std::fill_n(&rest[start_ + offset_of(index) * size], size, kPoison); });
+  for_each_index(desc_.shape,
+                 [&](const Dims& index) { std::fill_n(&rest[start_ + offset_of(index) * size], size, kPoison); });
   return std::ranges::all_of(rest, [](std::byte b) { return b == kPoison; });
 }
 
@@ -80,6 +85,8 @@ double relative_error(const std::vector<double>& values, const std::vector<doubl
   return error == 0 ? 0 : std::sqrt(error / norm);
 }
 
-double allowed_error(double plain_error, DType dtype) { return std::max(2 * plain_error, dtype == DType::f32 ? 3e-6 : 0); }
+double allowed_error(double plain_error, DType dtype) {
+  return std::max(2 * plain_error, dtype == DType::f32 ? 3e-6 : 0);
+}
 
 }  // namespace fusium::test

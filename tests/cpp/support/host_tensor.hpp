@@ -1,15 +1,15 @@
 #pragma once
 
-#include <fusium/fusium.hpp>
 #include <functional>
+#include <fusium/fusium.hpp>
 #include <vector>
 
 #include "core/portable/prelude.hpp"
 
 namespace fusium::test {
 
-/// A tensor in host memory that is awkward on purpose: it is aligned no better than its description says, and every byte
-/// around and between its elements is part of a NaN.
+/// A tensor in host memory that is awkward on purpose: it is aligned no better than its description says, and every
+/// byte around and between its elements is part of a NaN.
 class HostTensor {
  public:
   explicit HostTensor(const TensorDesc& desc);

@@ -71,19 +71,22 @@ bool run(const Graph& graph, const Target& target, const HostBindings& inputs, c
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const auto& [tensor, host] = outputs[i];
-    EXPECT_TRUE(target.engine == "reference" || download(buffers[i]) == results[i]) << tensor.name() << " differs between runs";
+    EXPECT_TRUE(target.engine == "reference" || download(buffers[i]) == results[i])
+        << tensor.name() << " differs between runs";
     host->storage() = results[i];
     EXPECT_TRUE(host->surroundings_intact()) << "memory around " << tensor.name() << " was written";
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    EXPECT_TRUE(download(buffers[outputs.size() + i]) == inputs[i].second->storage()) << inputs[i].first.name() << " was written";
+    EXPECT_TRUE(download(buffers[outputs.size() + i]) == inputs[i].second->storage())
+        << inputs[i].first.name() << " was written";
   }
   scratch.storage() = download(workspace);
   EXPECT_TRUE(scratch.surroundings_intact()) << "memory around the workspace was written";
   return true;
 }
 
-testing::AssertionResult throws(const std::function<void()>& call, ErrorCode code, const std::vector<std::string>& parts) {
+testing::AssertionResult throws(const std::function<void()>& call, ErrorCode code,
+                                const std::vector<std::string>& parts) {
   try {
     call();
   } catch (const Error& error) {

@@ -3,8 +3,8 @@
 
 #include <gtest/gtest.h>
 
-#include <fusium/fusium.hpp>
 #include <functional>
+#include <fusium/fusium.hpp>
 #include <string>
 #include <vector>
 
@@ -29,11 +29,12 @@ void for_each_gpu_target(const std::function<void(const Target&)>& body);
 
 using HostBindings = std::vector<std::pair<Tensor, HostTensor*>>;
 
-/// Builds the graph and runs it twice on copies of the tensors, with a workspace full of NaN and then a used one. Checks
-/// that both runs give the same bits and that nothing else is written. Returns false if the engine refuses.
+/// Builds the graph and runs it twice on copies of the tensors, with a workspace full of NaN and then a used one.
+/// Checks that both runs give the same bits and that nothing else is written. Returns false if the engine refuses.
 bool run(const Graph& graph, const Target& target, const HostBindings& inputs, const HostBindings& outputs);
 
 /// Whether `call` throws an Error with this code, whose message has all these parts.
-testing::AssertionResult throws(const std::function<void()>& call, ErrorCode code, const std::vector<std::string>& parts);
+testing::AssertionResult throws(const std::function<void()>& call, ErrorCode code,
+                                const std::vector<std::string>& parts);
 
 }  // namespace fusium::test

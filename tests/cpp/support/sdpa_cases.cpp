@@ -70,11 +70,28 @@ std::vector<SdpaCase> cases_for_every_type() {
       {.name = "bottom_right", .q_len = 100, .kv_len = 300, .options = kBottomRight},
       {.name = "rows_without_keys", .q_len = 333, .kv_len = 70, .options = kBottomRight},
       {.name = "few_rows_without_keys", .q_len = 5, .kv_len = 2, .options = kBottomRight},
-      {.name = "grouped", .batch = 2, .heads = 8, .kv_heads = 2, .q_len = 150, .options = kTopLeft, .arrangement = bshd},
-      {.name = "group_of_seven", .batch = 2, .heads = 14, .kv_heads = 2, .q_len = 5, .kv_len = 200, .options = kBottomRight},
+      {.name = "grouped",
+       .batch = 2,
+       .heads = 8,
+       .kv_heads = 2,
+       .q_len = 150,
+       .options = kTopLeft,
+       .arrangement = bshd},
+      {.name = "group_of_seven",
+       .batch = 2,
+       .heads = 14,
+       .kv_heads = 2,
+       .q_len = 5,
+       .kv_len = 200,
+       .options = kBottomRight},
       {.name = "one_kv_head", .heads = 96, .kv_heads = 1, .q_len = 3, .kv_len = 150, .options = kBottomRight},
       {.name = "decode", .batch = 2, .heads = 8, .kv_heads = 2, .q_len = 1, .kv_len = 3001, .head_dim = 128},
-      {.name = "decode_three_rows", .heads = 1, .q_len = 3, .kv_len = 2500, .options = kBottomRight, .arrangement = packed},
+      {.name = "decode_three_rows",
+       .heads = 1,
+       .q_len = 3,
+       .kv_len = 2500,
+       .options = kBottomRight,
+       .arrangement = packed},
       {.name = "split_keys", .heads = 1, .q_len = 40, .kv_len = 5000, .options = kBottomRight, .lse = false},
       {.name = "split_top_left", .heads = 1, .q_len = 1500, .options = kTopLeft},
       {.name = "many_pieces", .batch = 30, .heads = 11, .q_len = 190, .kv_len = 40, .arrangement = bshd},
@@ -126,7 +143,9 @@ void SdpaCase::fill(HostTensor& q, HostTensor& k, HostTensor& v) const {
   k.fill_normal(2);
   v.fill_normal(3);
   const double large = dtype == DType::f16 ? 32768 : 131072;
-  const auto power = [&](const Dims& i) { return std::pow(10, 36.0 * static_cast<double>(i[3]) / static_cast<double>(head_dim - 1) - 18); };
+  const auto power = [&](const Dims& i) {
+    return std::pow(10, 36.0 * static_cast<double>(i[3]) / static_cast<double>(head_dim - 1) - 18);
+  };
   switch (data) {
     case Data::peaked:
       break;
@@ -150,7 +169,9 @@ void SdpaCase::fill(HostTensor& q, HostTensor& k, HostTensor& v) const {
       transform(q, [](const Dims& i, double x) { return i[1] == 1 ? std::numeric_limits<double>::quiet_NaN() : x; });
       break;
     case Data::infinite_value:
-      transform(v, [](const Dims& i, double x) { return i[2] == 200 && i[3] == 5 ? std::numeric_limits<double>::infinity() : x; });
+      transform(v, [](const Dims& i, double x) {
+        return i[2] == 200 && i[3] == 5 ? std::numeric_limits<double>::infinity() : x;
+      });
       break;
     case Data::wide_range:
       transform(q, [&](const Dims& i, double x) { return x * power(i); });
@@ -162,7 +183,9 @@ void SdpaCase::fill(HostTensor& q, HostTensor& k, HostTensor& v) const {
 
 std::optional<SdpaProblem> SdpaCase::problem() const {
   detail::GraphState graph;
-  const auto input = [&](const TensorDesc& desc) -> auto& { return graph.add_value("input", desc, detail::Role::input); };
+  const auto input = [&](const TensorDesc& desc) -> auto& {
+    return graph.add_value("input", desc, detail::Role::input);
+  };
   const detail::Node& node = detail::add_sdpa(graph, input(q()), input(k()), input(v()), options);
   graph.values[node.outputs[0]->index]->desc = o();
   for (int i = 0; i < (lse ? 2 : 1); ++i) graph.values[node.outputs[i]->index]->role = detail::Role::output;
@@ -184,10 +207,26 @@ std::vector<SdpaCase> sdpa_cases() {
 
   // The 16-bit types differ only in an instruction's name, so they take turns.
   int turn = 0;
-  for (const auto& [head_dim, v_dim] : std::vector<std::pair<i64, i64>>{
-           {4, 4}, {32, 32}, {40, 40}, {72, 72}, {77, 51}, {96, 96}, {128, 128}, {160, 160}, {192, 128}, {192, 192}, {256, 256}, {256, 32}, {24, 256}}) {
-    const SdpaCase c{.name = fmt::format("head_{}_{}", head_dim, v_dim), .q_len = 140, .kv_len = 270, .head_dim = head_dim,
-                     .v_dim = v_dim, .options = kBottomRight, .arrangement = Arrangement::packed};
+  for (const auto& [head_dim, v_dim] : std::vector<std::pair<i64, i64>>{{4, 4},
+                                                                        {32, 32},
+                                                                        {40, 40},
+                                                                        {72, 72},
+                                                                        {77, 51},
+                                                                        {96, 96},
+                                                                        {128, 128},
+                                                                        {160, 160},
+                                                                        {192, 128},
+                                                                        {192, 192},
+                                                                        {256, 256},
+                                                                        {256, 32},
+                                                                        {24, 256}}) {
+    const SdpaCase c{.name = fmt::format("head_{}_{}", head_dim, v_dim),
+                     .q_len = 140,
+                     .kv_len = 270,
+                     .head_dim = head_dim,
+                     .v_dim = v_dim,
+                     .options = kBottomRight,
+                     .arrangement = Arrangement::packed};
     add(c, DType::f32);
     add(c, turn++ % 2 == 0 ? DType::f16 : DType::bf16);
   }

@@ -14,24 +14,24 @@ namespace fusium::test {
 enum class Arrangement : u8 {
   bhsd,
   bshd,
-  packed,        ///< Rows are slices of wider ones, as in packed QKV.
-  transposed,    ///< Columns are contiguous instead of rows.
-  misaligned,    ///< Starts one element into a buffer, and rows are an odd distance apart.
-  every_other,   ///< No dimension is contiguous.
-  expanded,      ///< K and V repeat over batch and heads by stride 0.
+  packed,          ///< Rows are slices of wider ones, as in packed QKV.
+  transposed,      ///< Columns are contiguous instead of rows.
+  misaligned,      ///< Starts one element into a buffer, and rows are an odd distance apart.
+  every_other,     ///< No dimension is contiguous.
+  expanded,        ///< K and V repeat over batch and heads by stride 0.
   strided_output,  ///< Only O is awkward.
 };
 
 enum class Data : u8 {
-  peaked,      ///< Normal, with scores of deviation 3.
-  rising,      ///< Scores climb from key to key, so that the maximum keeps moving.
-  needle,      ///< One late key outweighs all the rest.
-  huge,        ///< All scores are the same enormous number.
+  peaked,  ///< Normal, with scores of deviation 3.
+  rising,  ///< Scores climb from key to key, so that the maximum keeps moving.
+  needle,  ///< One late key outweighs all the rest.
+  huge,    ///< All scores are the same enormous number.
   very_negative,
-  positive,    ///< Flat scores and positive values: a long sum that drifts if it is truncated.
-  nan_head,    ///< One head of Q is NaN.
+  positive,        ///< Flat scores and positive values: a long sum that drifts if it is truncated.
+  nan_head,        ///< One head of Q is NaN.
   infinite_value,  ///< One element of V is infinite.
-  wide_range,  ///< Columns of Q from 1e-18 to 1e18, and of K their inverses.
+  wide_range,      ///< Columns of Q from 1e-18 to 1e18, and of K their inverses.
 };
 
 struct SdpaCase {
