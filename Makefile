@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export FUSIUM_CACHE_DIR ?= $(abspath build/kernels)
 
-CXX_FILES = $(shell find include src python/native examples tests -name '*.[ch]pp' -o -name '*.cuh')
+CXX_FILES = $(shell find include src python/native examples tests -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.inc')
 CONFIGURE = cmake -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python --log-level=NOTICE --preset
 # clang-tidy comes without omp.h, so it is lent the compiler's.
 TIDY = clang-tidy -p build --quiet --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include) '--extra-arg=-D__malloc__(f)='

@@ -1,6 +1,7 @@
 // The one header that programs include.
 #pragma once
 
+#include <fusium/constant.hpp>
 #include <fusium/device.hpp>
 #include <fusium/error.hpp>
 #include <fusium/graph.hpp>

@@ -2,8 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <fusium/export.hpp>
+#include <fusium/tensor.hpp>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 namespace fusium {
 
@@ -18,6 +22,80 @@ struct SdpaOptions {
   std::optional<double> scale{};  ///< Multiplies Q K^T. The default is 1 / sqrt(D).
   bool invert_scale = false;      ///< Divide by `scale`, which must then be given.
   std::string name{};             ///< The node's name in errors and explanations.
+};
+
+/// An elementwise operation on x, with its parameters a and b and their defaults.
+enum class Op : std::uint8_t {
+  relu,
+  leaky_relu,  ///< Slope a = 0.01.
+  gelu,
+  gelu_tanh,
+  silu,
+  swish = silu,
+  sigmoid,
+  tanh,
+  hardswish,
+  hardsigmoid,
+  hardtanh,  ///< Clamps to [a, b] = [-1, 1].
+  elu,       ///< a * (exp(x) - 1) below zero; a = 1.
+  mish,
+  softplus,  ///< log(1 + exp(a * x)) / a; a = 1.
+  exp,
+  log,
+  abs,
+  sqrt,
+  square,
+  linear,  ///< a * x + b; a = 1, b = 0.
+  // x OP a * other, with `other` broadcast; a = 1.
+  add,
+  sub,
+  mul,
+  div,
+  min,
+  max,
+  accumulate,  ///< x + a * (what the output held before); a = 1. With a = 0 the output is not read.
+};
+
+FUSIUM_API std::string_view to_string(Op op);
+/// Throws for an unknown name, and lists the known ones.
+FUSIUM_API Op op_named(std::string_view name);
+
+struct PostOp {
+  PostOp(Op op, std::optional<double> a = {}, std::optional<double> b = {}) : op(op), a(a), b(b) {}
+  PostOp(Op op, Tensor other, double alpha = 1) : op(op), a(alpha), other(std::move(other)) {}
+
+  Op op;
+  std::optional<double> a;
+  std::optional<double> b;
+  std::optional<Tensor> other;
+};
+
+struct LinearOptions {
+  std::optional<Tensor> bias{};  ///< (N).
+  std::vector<PostOp> post{};    ///< At most 32, applied in order after the bias, before the result is rounded.
+  bool tf32 = false;             ///< Lets a GPU round f32 operands to 11 bits.
+  std::string name{};
+};
+
+/// A value for each spatial dimension, or one that stands for them all.
+struct PerAxis : Dims {
+  PerAxis(std::int64_t all) : Dims{all} {}
+  PerAxis(std::initializer_list<std::int64_t> each) : Dims(each) {}
+  PerAxis(const Dims& each) : Dims(each) {}
+};
+
+struct ConvOptions {
+  std::optional<Tensor> bias{};  ///< (output channels).
+  PerAxis stride = 1;
+  PerAxis padding = 0;                     ///< On both sides, or before the input if `padding_after` is given.
+  std::optional<PerAxis> padding_after{};
+  PerAxis dilation = 1;
+  std::int64_t groups = 1;
+  bool transposed = false;
+  PerAxis output_padding = 0;  ///< Lengthens a transposed convolution's output at its end.
+  std::vector<PostOp> post{};  ///< As in LinearOptions.
+  bool tf32 = false;
+  std::string name{};
 };
 
 }  // namespace fusium

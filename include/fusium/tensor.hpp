@@ -55,7 +55,9 @@ FUSIUM_API std::string to_string(const Dims& dims);
 enum class Layout : std::uint8_t {
   contiguous,
   bhsd = contiguous,  ///< Attention's (B, H, L, D) as it stands.
+  channels_first = contiguous,  ///< A convolution's (N, C, ...) as it stands.
   bshd,               ///< Attention's (B, H, L, D), with the heads of one token side by side.
+  channels_last,  ///< A convolution's (N, C, ...) or its weight, with dimension 1 innermost.
 };
 
 struct FUSIUM_API TensorDesc {

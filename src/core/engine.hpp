@@ -10,14 +10,15 @@
 #include <string_view>
 #include <variant>
 
+#include "core/conv_problem.hpp"
 #include "core/sdpa_problem.hpp"
 
 namespace fusium {
 
-using Problem = std::variant<SdpaProblem>;
+using Problem = std::variant<SdpaProblem, ConvProblem, ElementwiseProblem>;
 
 constexpr std::size_t kWorkspaceAlignment = 256;
-constexpr std::size_t kMaxOperands = 40;
+constexpr std::size_t kMaxOperands = ConvProblem::kFirstOther + 1 + kMaxPostOps;
 
 /// What changes from one run of a step to the next.
 struct Arguments {

@@ -66,6 +66,7 @@ TensorDesc::TensorDesc(DType dtype, const Dims& shape, Layout layout) : dtype(dt
     if (rank() < 3) invalid("layout bshd needs at least 3 dimensions, but the shape is {}", to_string(shape));
     std::swap(order[rank() - 3], order[rank() - 2]);
   }
+  if (layout == Layout::channels_last && rank() > 2) std::rotate(order.begin() + 1, order.begin() + 2, order.begin() + rank());
   strides = dense_strides(shape, order);
 }
 
@@ -134,6 +135,15 @@ std::optional<Dims> broadcast_shapes(const Dims& a, const Dims& b) {
     shape[d] = a[d] == 1 ? b[d] : a[d];
   }
   return shape;
+}
+
+TensorDesc permuted(const TensorDesc& desc, std::span<const int> order) {
+  TensorDesc result(desc.dtype, Dims(), Dims(), desc.alignment);
+  for (const int d : order) {
+    result.shape.push_back(d < 0 ? 1 : desc.shape[d]);
+    result.strides.push_back(d < 0 ? 0 : desc.strides[d]);
+  }
+  return result;
 }
 
 TensorDesc broadcast_to(const TensorDesc& desc, const Dims& shape) {

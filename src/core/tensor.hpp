@@ -24,6 +24,9 @@ std::optional<Dims> broadcast_shapes(const Dims& a, const Dims& b);
 /// `desc` seen as `shape`, to which it must broadcast. Dimensions that it lacks or has once get stride 0.
 TensorDesc broadcast_to(const TensorDesc& desc, const Dims& shape);
 
+/// The dimensions of `desc` that `order` lists. A negative entry makes a new one, of size 1.
+TensorDesc permuted(const TensorDesc& desc, std::span<const int> order);
+
 /// Dimensions [begin, end) of `dims`.
 inline Dims subrange(const Dims& dims, int begin, int end) {
   return std::span(dims.begin() + begin, dims.begin() + end);

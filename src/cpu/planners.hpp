@@ -8,4 +8,10 @@ namespace fusium::cpu {
 Refusal check(const SdpaProblem& problem);
 std::unique_ptr<Step> prepare(const SdpaProblem& problem, int threads);
 
+Refusal check(const ConvProblem& problem);
+std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads);
+
+Refusal check(const ElementwiseProblem& problem);
+std::unique_ptr<Step> prepare(const ElementwiseProblem& problem, int threads);
+
 }  // namespace fusium::cpu

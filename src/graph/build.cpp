@@ -4,32 +4,21 @@
 
 #include "core/fail.hpp"
 #include "graph/engines.hpp"
+#include "graph/lower.hpp"
 #include "graph/workspace.hpp"
 
 namespace fusium::detail {
 namespace {
 
-bool any_needed(const Needed& needed, const std::vector<const Value*>& values) {
-  return std::ranges::any_of(values, [&](const Value* value) { return needed[value->index]; });
-}
-
-Needed find_needed(const GraphState& graph) {
-  Needed needed(graph.values.size());
-  for (const auto& value : graph.values) needed[value->index] = value->role == Role::output;
-  if (std::ranges::count(needed, true) == 0) invalid("the graph has no output; mark one with output()");
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (!any_needed(needed, (*node)->outputs)) continue;
-    for (const Value* input : (*node)->inputs) needed[input->index] = true;
-  }
-  return needed;
-}
-
-/// Makes a port of each input and output. Returns each value's port, or kWorkspace.
+/// Makes a port of each input, constant and output. Returns each value's port, or kWorkspace.
 std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
   std::vector<int> port_of(graph.values.size(), Location::kWorkspace);
   plan.ports.reserve(graph.values.size());
   for (const auto& value : graph.values) {
     if (value->role == Role::intermediate) continue;
+    if (value->constant && value->constant->device() != plan.device) {
+      invalid("constant '{}' is on {}; expected {}, the plan's device", value->name, value->constant->device().name(), plan.device.name());
+    }
     port_of[value->index] = static_cast<int>(plan.ports.size());
     plan.ports.push_back({.value = value,
                           .bytes = value->desc.bytes(),
@@ -44,8 +33,7 @@ std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
 }
 
 /// Gives every operand and every step's scratch its place.
-void place_memory(const GraphState& graph, const std::vector<Call>& calls, PlanState& plan) {
-  const std::vector<int> port_of = add_ports(graph, plan);
+void place_memory(const GraphState& graph, const std::vector<Call>& calls, const std::vector<int>& port_of, PlanState& plan) {
   const std::size_t values = graph.values.size();
   const auto steps = static_cast<int>(calls.size());
 
@@ -75,15 +63,6 @@ void place_memory(const GraphState& graph, const std::vector<Call>& calls, PlanS
 
 }  // namespace
 
-std::vector<Call> lower(const GraphState& graph) {
-  const Needed needed = find_needed(graph);
-  std::vector<Call> calls;
-  for (const auto& node : graph.nodes) {
-    if (any_needed(needed, node->outputs)) node->lower(needed, calls);
-  }
-  return calls;
-}
-
 std::vector<EngineAnswer> explain(const GraphState& graph, const Device& device, const BuildOptions& options) {
   const EngineOrder order(device, options);
   std::vector<EngineAnswer> answers;
@@ -95,13 +74,14 @@ std::shared_ptr<const PlanState> build(const GraphState& graph, const Device& de
   const EngineOrder order(device, options);
   const std::vector<Call> calls = lower(graph);
   auto plan = std::make_shared<PlanState>(PlanState{.device = device});
+  const std::vector<int> port_of = add_ports(graph, *plan);
   for (const Call& call : calls) {
     const Engine& engine = order.choose(call);
-    plan->steps.push_back({.info = {.node = *call.node, .engine = engine.name()},
+    plan->steps.push_back({.info = {.node = call.node, .engine = engine.name()},
                            .step = engine.prepare(call.problem, device),
                            .operands = {}});
   }
-  place_memory(graph, calls, *plan);
+  place_memory(graph, calls, port_of, *plan);
   return plan;
 }
 

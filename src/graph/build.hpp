@@ -10,9 +10,6 @@
 
 namespace fusium::detail {
 
-/// The calls that compute the graph's outputs, in order.
-std::vector<Call> lower(const GraphState& graph);
-
 std::vector<EngineAnswer> explain(const GraphState& graph, const Device& device, const BuildOptions& options);
 std::shared_ptr<const PlanState> build(const GraphState& graph, const Device& device, const BuildOptions& options);
 

@@ -85,7 +85,7 @@ const Engine& EngineOrder::choose(const Call& call) const {
   std::vector<std::string> reasons;
   for (const EngineAnswer& answer : answers(call))
     reasons.push_back(fmt::format("{}: {}", answer.engine, answer.reason));
-  fail(ErrorCode::unsupported, "{}: no engine accepts it on {} ({})", *call.node, device_.name(),
+  fail(ErrorCode::unsupported, "{}: no engine accepts it on {} ({})", call.node, device_.name(),
        fmt::join(reasons, "; "));
 }
 
@@ -94,7 +94,7 @@ std::vector<EngineAnswer> EngineOrder::answers(const Call& call) const {
   for (const auto& [engine, excluded] : candidates_) {
     const Refusal refusal = excluded.empty() ? engine->check(call.problem, device_) : std::string(excluded);
     result.push_back(
-        {.node = *call.node, .engine = engine->name(), .accepted = !refusal, .reason = refusal.value_or("")});
+        {.node = call.node, .engine = engine->name(), .accepted = !refusal, .reason = refusal.value_or("")});
   }
   return result;
 }

@@ -4,7 +4,10 @@
 #include "core/fail.hpp"
 #include "core/tensor.hpp"
 #include "graph/build.hpp"
+#include "graph/nodes/elementwise.hpp"
 #include "graph/nodes/sdpa.hpp"
+#include "graph/nodes/view.hpp"
+#include "graph/nodes/weighted.hpp"
 #include "graph/state.hpp"
 
 namespace fusium {
@@ -16,6 +19,13 @@ Value& detail::GraphState::add_value(std::string name, const TensorDesc& desc, R
   validate_desc(name, desc);
   return *values.emplace_back(std::make_shared<Value>(
       Value{.name = std::move(name), .desc = desc, .role = role, .index = static_cast<int>(values.size())}));
+}
+
+Value& detail::GraphState::add_node(std::unique_ptr<Node> node, const TensorDesc& result) {
+  Value& value = add_value(node->name, result);
+  node->outputs = {&value};
+  nodes.push_back(std::move(node));
+  return value;
 }
 
 std::string detail::GraphState::node_name(std::string_view kind, const std::string& given) const {
@@ -50,16 +60,62 @@ Tensor Graph::input(std::string name, const TensorDesc& desc) {
   return handle(state_->add_value(std::move(name), desc, Role::input));
 }
 
+Tensor Graph::constant(std::string name, const Constant& constant) {
+  Value& value = state_->add_value(std::move(name), constant.desc(), Role::constant);
+  value.constant = constant.store_;
+  return handle(value);
+}
+
 SdpaResult Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options) {
   const detail::Node& node = detail::add_sdpa(*state_, own(q), own(k), own(v), options);
   return {.o = handle(*node.outputs[0]), .lse = handle(*node.outputs[1])};
 }
 
-void Graph::output(const Tensor& tensor) { output(tensor, tensor.desc()); }
+detail::Link Graph::link(std::string_view node, const PostOp& post) const {
+  return detail::make_link(node, post, post.other ? &own(*post.other) : nullptr);
+}
+
+detail::WeightedInputs Graph::weighted(std::string_view node, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+                                       const std::vector<PostOp>& post) const {
+  detail::WeightedInputs inputs{.x = own(x), .weight = own(weight), .bias = bias ? &own(*bias) : nullptr, .post = {}};
+  for (const PostOp& op : post) inputs.post.push_back(link(node, op));
+  return inputs;
+}
+
+Tensor Graph::linear(const Tensor& x, const Tensor& weight, const LinearOptions& options) {
+  const std::string name = state_->node_name("linear", options.name);
+  return handle(detail::add_linear(*state_, name, weighted(name, x, weight, options.bias, options.post), options.tf32));
+}
+
+Tensor Graph::conv(const Tensor& x, const Tensor& weight, const ConvOptions& options) {
+  const std::string name = state_->node_name("conv", options.name);
+  return handle(detail::add_conv(*state_, name, weighted(name, x, weight, options.bias, options.post), options));
+}
+
+Tensor Graph::unary(Op op, const Tensor& x, std::optional<double> a, std::optional<double> b) {
+  return handle(detail::add_elementwise(*state_, own(x), link("unary", {op, a, b})));
+}
+
+Tensor Graph::binary(Op op, const Tensor& x, const Tensor& other, double alpha) {
+  return handle(detail::add_elementwise(*state_, own(x), link("binary", {op, other, alpha})));
+}
+
+Tensor Graph::reshape(const Tensor& x, const Dims& shape) { return handle(detail::add_reshape(*state_, own(x), shape)); }
+Tensor Graph::permute(const Tensor& x, const Dims& order) { return handle(detail::add_permute(*state_, own(x), order)); }
+
+Tensor Graph::slice(const Tensor& x, int dimension, i64 begin, i64 end, i64 step) {
+  return handle(detail::add_slice(*state_, own(x), dimension, begin, end, step));
+}
+
+void Graph::output(const Tensor& tensor) {
+  TensorDesc desc = tensor.desc();
+  if (own(tensor).locate().value != &own(tensor)) desc = {desc.dtype, desc.shape};  // A view is copied out contiguously.
+  output(tensor, desc);
+}
 
 void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
   Value& value = own(tensor);
-  if (value.role == Role::input) invalid("'{}' is an input; expected the result of a node as an output", value.name);
+  if (value.role == Role::input || value.role == Role::constant) invalid("'{}' is an input; expected the result of a node as an output", value.name);
   validate_desc(value.name, desc);
   if (desc.shape != value.desc.shape) {
     invalid("output '{}' is given shape {}; expected {}", value.name, to_string(desc.shape),
@@ -68,6 +124,9 @@ void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
   if (overlaps_itself(desc)) {
     invalid("output '{}' with shape {} and strides {} overlaps itself", value.name, to_string(desc.shape),
             to_string(desc.strides));
+  }
+  if (value.fixed_layout && desc != value.desc) {
+    invalid("output '{}' is given a description of its own after a view was taken of it; mark it as an output first", value.name);
   }
   if (desc.dtype != value.desc.dtype) {
     const auto reads = [&](const auto& node) { return std::ranges::count(node->inputs, &value) > 0; };

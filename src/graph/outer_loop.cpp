@@ -1,12 +1,13 @@
 #include "graph/outer_loop.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/tensor.hpp"
 
 namespace fusium::detail {
 
-OuterLoop::OuterLoop(std::span<TensorDesc> operands, int dimensions) {
+OuterLoop::OuterLoop(std::span<TensorDesc> operands, int dimensions, int kept) {
   // Runs of neighbours that merge, each known by its innermost dimension.
   Dims innermost;
   Dims sizes;
@@ -25,25 +26,25 @@ OuterLoop::OuterLoop(std::span<TensorDesc> operands, int dimensions) {
     }
   }
 
-  const auto largest = static_cast<int>(std::ranges::max_element(sizes) - sizes.begin());
-  for (int run = 0; run < sizes.size(); ++run) {
-    if (run == largest) continue;
-    Level& level = levels_.emplace_back(Level{.size = sizes[run], .byte_strides = {}});
+  std::vector<int> runs(sizes.size());
+  std::iota(runs.begin(), runs.end(), 0);
+  while (std::ssize(runs) > kept) {
+    const auto smallest = std::ranges::min_element(runs, {}, [&](int run) { return sizes[run]; });
+    Level& level = levels_.emplace_back(Level{.size = sizes[*smallest], .byte_strides = {}});
     for (TensorDesc& t : operands) {
-      level.byte_strides.push_back(t.strides[static_cast<int>(innermost[run])] * static_cast<i64>(size_of(t.dtype)));
+      level.byte_strides.push_back(t.strides[static_cast<int>(innermost[*smallest])] * static_cast<i64>(size_of(t.dtype)));
       t.alignment = alignment_after(t.alignment, level.byte_strides.back());
     }
+    runs.erase(smallest);
   }
 
+  const int spare = kept - static_cast<int>(runs.size());
+  std::vector<int> order(spare, -1);
+  for (const int run : runs) order.push_back(static_cast<int>(innermost[run]));
+  for (int d = dimensions; d < operands[0].rank(); ++d) order.push_back(d);
   for (TensorDesc& t : operands) {
-    Dims shape{sizes.empty() ? 1 : sizes[largest]};
-    Dims strides{sizes.empty() ? 0 : t.strides[static_cast<int>(innermost[largest])]};
-    for (int d = dimensions; d < t.rank(); ++d) {
-      shape.push_back(t.shape[d]);
-      strides.push_back(t.strides[d]);
-    }
-    t.shape = shape;
-    t.strides = strides;
+    t = permuted(t, order);
+    for (int d = spare; d < kept; ++d) t.shape[d] = sizes[runs[d - spare]];
   }
 }
 
@@ -53,7 +54,7 @@ i64 OuterLoop::count() const {
   return count;
 }
 
-i64 OuterLoop::byte_offset(int operand, i64 index) const {
+i64 OuterLoop::byte_offset(std::size_t operand, i64 index) const {
   i64 offset = 0;
   for (const Level& level : levels_) {
     offset += index % level.size * level.byte_strides[operand];

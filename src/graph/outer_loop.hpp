@@ -8,16 +8,16 @@
 
 namespace fusium::detail {
 
-/// Engines take one batch dimension. This merges as many leading dimensions into it as the strides of all operands
-/// allow, and leaves the rest to a loop of calls.
+/// Engines take a fixed number of dimensions. This merges leading dimensions as far as the strides of all operands allow,
+/// and leaves any that are still too many to a loop of calls.
 class OuterLoop {
  public:
-  /// The `operands` agree in their first `dimensions` sizes, none of which is zero. Each is rewritten to have a single
-  /// dimension in their place, and the alignment that holds in every call.
-  OuterLoop(std::span<TensorDesc> operands, int dimensions);
+  /// The `operands` agree in their first `dimensions` sizes, none of which is zero. Each is rewritten to have `kept`
+  /// dimensions in their place, any spare ones first, and the alignment that holds in every call.
+  OuterLoop(std::span<TensorDesc> operands, int dimensions, int kept);
 
   [[nodiscard]] i64 count() const;
-  [[nodiscard]] i64 byte_offset(int operand, i64 index) const;
+  [[nodiscard]] i64 byte_offset(std::size_t operand, i64 index) const;
 
  private:
   struct Level {

@@ -72,7 +72,7 @@ void Plan::execute(std::span<const Binding> bindings, const Memory& workspace, S
     const detail::Value& value = tensor.value();
     const auto port =
         std::ranges::lower_bound(plan.ports, value.index, {}, [](const Port& p) { return p.value->index; });
-    if (port == plan.ports.end() || port->value.get() != &value) {
+    if (port == plan.ports.end() || port->value.get() != &value || value.constant) {
       invalid("'{}' is bound, but is not an input or output of this plan", value.name);
     }
     const auto index = port - plan.ports.begin();
@@ -82,6 +82,10 @@ void Plan::execute(std::span<const Binding> bindings, const Memory& workspace, S
     addresses[index] = writable(memory.data);
   }
   for (std::size_t i = 0; i < plan.ports.size(); ++i) {
+    if (const auto& constant = plan.ports[i].value->constant) {
+      addresses[i] = writable(constant->data());
+      continue;
+    }
     if (!bound[i]) invalid("'{}' is not bound", plan.ports[i].value->name);
   }
   check_memory("workspace", workspace, plan.workspace_size, 1, plan.device);

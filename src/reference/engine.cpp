@@ -7,7 +7,7 @@ namespace {
 
 class ReferenceStep final : public Step {
  public:
-  ReferenceStep(const Problem& problem, int threads) : problem_(problem), threads_(threads) {}
+  ReferenceStep(Problem problem, int threads) : problem_(std::move(problem)), threads_(threads) {}
 
   [[nodiscard]] std::size_t workspace_size() const override { return 0; }
   void run(const Arguments& arguments) const override {

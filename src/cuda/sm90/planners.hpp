@@ -9,4 +9,10 @@ namespace fusium::cuda::sm90 {
 Refusal check(const SdpaProblem& problem);
 Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
 
+Refusal check(const ConvProblem& problem);
+Program plan(const ConvProblem& problem, const GpuInfo& gpu);
+
+Refusal check(const ElementwiseProblem& problem);
+Program plan(const ElementwiseProblem& problem, const GpuInfo& gpu);
+
 }  // namespace fusium::cuda::sm90

@@ -12,7 +12,6 @@ namespace {
 
 i64 heads_of(const Value& value) { return value.desc.rank() > 2 ? value.desc.shape[-3] : 1; }
 Dims batch_of(const Value& value) { return subrange(value.desc.shape, 0, greater(value.desc.rank() - 3, 0)); }
-std::string described(const Value& value) { return fmt::format("'{}' {}", value.name, to_string(value.desc.shape)); }
 
 Dims with_matrices(Dims batch, i64 heads, i64 rows, i64 columns) {
   for (const i64 size : {heads, rows, columns}) batch.push_back(size);
@@ -70,7 +69,7 @@ class SdpaNode final : public Node {
       descs[i] = broadcast_to(desc, with_matrices(batch_, kv ? kv_heads_ : heads_, desc.shape[-2], desc.shape[-1]));
     }
 
-    const OuterLoop loop({descs.data(), has_lse ? 5U : 4U}, batch_.size());
+    const OuterLoop loop({descs.data(), has_lse ? 5U : 4U}, batch_.size(), 1);
     if (!has_lse) descs[SdpaProblem::kLse] = TensorDesc(DType::f32, {1, 1, 1, 1});
     const auto& [q, k, v, o, lse] = descs;
     const SdpaProblem problem{
@@ -92,8 +91,8 @@ class SdpaNode final : public Node {
         .causal = causal_,
         .scale = scale_};
     for (i64 index = 0; index < loop.count(); ++index) {
-      Call& call = calls.emplace_back(Call{.node = &name, .problem = problem, .operands = std::vector<OperandRef>(5)});
-      for (int i = 0; i < (has_lse ? 5 : 4); ++i) call.operands[i] = {values[i], loop.byte_offset(i, index)};
+      Call& call = calls.emplace_back(Call{.node = name, .problem = problem, .operands = std::vector<OperandRef>(5)});
+      for (int i = 0; i < (has_lse ? 5 : 4); ++i) call.operands[i] = values[i]->locate(loop.byte_offset(i, index));
     }
   }
 
@@ -101,7 +100,7 @@ class SdpaNode final : public Node {
   void check_matrices(const Value& q, const Value& k, const Value& v) const {
     for (const Value* value : inputs) {
       if (value->desc.rank() < 2) {
-        invalid("{}: {} has too few dimensions; expected (..., length, head size)", name, described(*value));
+        invalid("{}: {} has too few dimensions; expected (..., length, head size)", name, value->described());
       }
       if (value->desc.dtype != q.desc.dtype) {
         invalid("{}: '{}' is {}; expected {}, the type of '{}'", name, value->name, to_string(value->desc.dtype),
@@ -138,8 +137,8 @@ class SdpaNode final : public Node {
     std::optional<Dims> batch = broadcast_shapes(batch_of(q), batch_of(k));
     if (batch) batch = broadcast_shapes(*batch, batch_of(v));
     if (!batch) {
-      invalid("{}: the batch dimensions of {}, {} and {} do not broadcast", name, described(q), described(k),
-              described(v));
+      invalid("{}: the batch dimensions of {}, {} and {} do not broadcast", name, q.described(), k.described(),
+              v.described());
     }
     batch_ = *batch;
   }

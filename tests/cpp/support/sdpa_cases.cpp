@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "graph/build.hpp"
+#include "graph/lower.hpp"
 #include "graph/nodes/sdpa.hpp"
 
 namespace fusium::test {
