@@ -38,8 +38,11 @@ struct SdpaResult {
   Tensor lse;  ///< (..., Hq, Lq) in f32: the natural log of each row's sum of exponentials.
 };
 
+class Graph;
+
 namespace detail {
 struct GraphState;
+const GraphState& state_of(const Graph& graph);
 struct Link;
 struct WeightedInputs;
 }
@@ -87,6 +90,8 @@ class FUSIUM_API Graph {
   [[nodiscard]] Plan build(const Device& device, const BuildOptions& options = {}) const;
 
  private:
+  friend const detail::GraphState& detail::state_of(const Graph& graph);
+
   [[nodiscard]] detail::Value& own(const Tensor& tensor) const;
   [[nodiscard]] detail::Link link(std::string_view node, const PostOp& post) const;
   [[nodiscard]] detail::WeightedInputs weighted(std::string_view node, const Tensor& x, const Tensor& weight,

@@ -36,6 +36,11 @@ class NumpyHost:
 NUMPY = NumpyHost()
 
 
+def is_torch(array: Any) -> bool:
+    """Says whether this is a PyTorch tensor, without importing PyTorch."""
+    return hasattr(array, "__torch_function__")
+
+
 def as_numpy(name: str, array: Any, *, written: bool = False) -> Any:
     """Returns a view of a DLPack array on the CPU. An input that no kernel can read where it lies is copied."""
     if not isinstance(array, np.ndarray):

@@ -1,12 +1,12 @@
 """The operations as functions."""
 
-from typing import Any, Literal
+from typing import Any
 
 from fusium import _native
-from fusium._arrays import NUMPY, as_numpy, restorer
+from fusium._arrays import NUMPY, as_numpy, is_torch, restorer
+from fusium._constant import Constant
 from fusium._errors import Error
-
-_CAUSAL = {False: 0, True: 1, "top_left": 1, "bottom_right": 2}
+from fusium._options import Causal, Geometry, Padding, PerAxis, Post, causal_code, geometry, split_post
 
 
 def sdpa(
@@ -14,7 +14,7 @@ def sdpa(
     k: Any,
     v: Any,
     *,
-    causal: bool | Literal["top_left", "bottom_right"] = False,
+    causal: Causal = False,
     scale: float | None = None,
     invert_scale: bool = False,
     return_lse: bool = False,
@@ -35,10 +35,8 @@ def sdpa(
     Returns:
         (..., Hq, Lq, Dv), of q's kind and laid out like q; or that and the LSE.
     """
-    alignment = _CAUSAL.get(causal)
-    if alignment is None:
-        raise Error(f"causal is {causal!r}; expected False, True, 'top_left' or 'bottom_right'")
-    if hasattr(q, "__torch_function__"):
+    alignment = causal_code(causal)
+    if is_torch(q):
         import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
 
         return tensors.sdpa(q, k, v, alignment, scale, invert_scale, return_lse, out)
@@ -49,3 +47,80 @@ def sdpa(
     restore = restorer(q)
     o = restore(results[0]) if out is None else out
     return (o, restore(results[1])) if return_lse else o
+
+
+def linear(x: Any, weight: Any, bias: Any = None, *, post: Post = (), out: Any = None) -> Any:
+    """Computes post(x weight^T + bias).
+
+    Args:
+        x: (..., K), in any strides.
+        weight: (N, K), or a `constant` of that shape.
+        bias: (N,).
+        post: Up to 32 steps that run before the result is rounded, such as
+            [("add", residual), ("leaky_relu", 0.2), "tanh"].
+        out: Where to write the result, in its own type and strides. The post-op "accumulate" adds what it held.
+
+    Returns:
+        (..., N), of x's kind.
+    """
+    return _weighted(x, weight, bias, post, None, out)
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    post: Post = (),
+    out: Any = None,
+) -> Any:
+    """Computes a convolution in one to three dimensions, as PyTorch defines it, and then its post-ops.
+
+    Args:
+        x: (batch, Cin, ...) or (Cin, ...), with channels first or last in memory.
+        weight: (Cout, Cin / groups, ...), or (Cin, Cout / groups, ...) if `transposed`; or a `constant` of that shape.
+        bias: (Cout,).
+        stride: One integer for all spatial dimensions, or one for each; likewise the next two and `output_padding`.
+        padding: May also be [(before, after), ...].
+        dilation: The distance between taps.
+        groups: Divides both numbers of channels.
+        transposed: Computes the gradient of a convolution with respect to its input.
+        output_padding: Lengthens a transposed convolution's output at its end.
+        post: As for `linear`.
+        out: As for `linear`.
+
+    Returns:
+        (batch, Cout, ...), of x's kind and laid out like x.
+    """
+    return _weighted(
+        x, weight, bias, post, geometry(stride, padding, dilation, groups, transposed, output_padding), out
+    )
+
+
+def _weighted(x: Any, weight: Any, bias: Any, post: Post, shape: Geometry | None, out: Any) -> Any:
+    ops, operands = split_post(post)
+    if out is None and any(op[0] == "accumulate" for op in ops):
+        raise Error("the post-op 'accumulate' adds to what `out` holds, but there is no `out`")
+    if is_torch(x):
+        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
+
+        return tensors.weighted(x, weight, bias, ops, operands, shape, out)
+
+    result = _native.weighted(
+        NUMPY,
+        as_numpy("x", x),
+        weight.native if isinstance(weight, Constant) else as_numpy("weight", weight),
+        None if bias is None else as_numpy("bias", bias),
+        ops,
+        [as_numpy("operand", operand) for operand in operands],
+        shape,
+        False,
+        None if out is None else as_numpy("out", out, written=True),
+    )[0]
+    return restorer(x)(result) if out is None else out

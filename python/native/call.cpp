@@ -1,6 +1,5 @@
 #include "call.hpp"
 
-#include <unordered_map>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -30,11 +29,10 @@ struct Allocation {
 
 }  // namespace
 
-struct Call::Prepared {
+struct PreparedCall {
   Plan plan;
   std::vector<Tensor> tensors;  ///< Those of the arguments, and then those of the results to allocate.
   std::vector<Allocation> results;
-  Allocation workspace;
   nb::str engine;
 };
 
@@ -45,7 +43,8 @@ struct Shared {
   static constexpr std::size_t kMaxPlans = 2048;
 
   BuildOptions engines;
-  std::unordered_map<std::string, std::shared_ptr<const Call::Prepared>> plans;
+  int engines_changed = 0;  ///< Part of every key.
+  PlanCache plans;
 };
 
 Shared& shared() {
@@ -56,8 +55,25 @@ Shared& shared() {
 }  // namespace
 
 BuildOptions exchange_engine_choice(const BuildOptions& choice) {
-  shared().plans.clear();
+  ++shared().engines_changed;
   return std::exchange(shared().engines, choice);
+}
+
+ConstantArray::ConstantArray(nb::handle object)
+    : ConstantArray(object, Array("weight", object)) {}
+
+ConstantArray::ConstantArray(nb::handle object, const Array& memory)
+    : array(nb::borrow(object)), data(memory.data()), constant(memory.desc(), memory.device(), data) {}
+
+void execute(const Plan& plan, std::span<const Binding> bindings, nb::handle host, nb::handle like, Stream stream) {
+  // A GPU's workspace comes from the framework, whose allocator knows when the stream has done with it.
+  const auto bytes = static_cast<i64>(plan.workspace_size());
+  const bool on_cpu = plan.device().kind() == DeviceKind::cpu;
+  const nb::object scratch = on_cpu || bytes == 0 ? nb::object() : Allocation({DType::f32, {ceil_div(bytes, 4)}}).make(host, like);
+  const Buffer buffer(plan.device(), on_cpu ? bytes : 0);
+  void* const workspace = scratch.is_valid() ? Array("workspace", scratch).data() : buffer.data();
+  const nb::gil_scoped_release unlocked;
+  plan.execute(bindings, workspace, stream);
 }
 
 Call::Call(std::string_view function, nb::handle host) : host_(host) {
@@ -80,6 +96,15 @@ void Call::input(std::string_view name, nb::handle object) {
     key_.append(reinterpret_cast<const char*>(dims->begin()), dims->size() * sizeof(i64));
 }
 
+void Call::weight(nb::handle object) {
+  if (nb::isinstance<ConstantArray>(object)) {
+    constant_ = nb::inst_ptr<ConstantArray>(object);
+    constant_index_ = arguments_.size();
+    if (Array("weight", constant_->array).data() != constant_->data) invalid("the constant's array has been given other memory; make a new constant");
+  }
+  input("weight", constant_ != nullptr ? constant_->array : object);
+}
+
 void Call::output(nb::handle out) {
   has_output_ = !out.is_none();
   option(has_output_);
@@ -88,11 +113,13 @@ void Call::output(nb::handle out) {
   if (!arguments_.back().array.writable()) invalid("'out' is read-only");
 }
 
-std::shared_ptr<const Call::Prepared> Call::prepare(const Define& define, const Device& device) const {
+std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const Device& device) const {
   Graph graph;
   std::vector<Tensor> tensors;
   for (const Argument& argument : std::span(arguments_).first(arguments_.size() - (has_output_ ? 1 : 0))) {
-    tensors.push_back(graph.input(std::string(argument.name), argument.array.desc()));
+    const std::string name(argument.name);
+    const bool constant = constant_ != nullptr && tensors.size() == constant_index_;
+    tensors.push_back(constant ? graph.constant(name, constant_->constant) : graph.input(name, argument.array.desc()));
   }
   std::vector<Allocation> results;
   for (const Tensor& result : define(graph, tensors)) {
@@ -108,12 +135,7 @@ std::shared_ptr<const Call::Prepared> Call::prepare(const Define& define, const 
   }();
   const std::vector<StepInfo> steps = plan.steps();
   const std::string_view engine = steps.empty() ? "none" : steps.back().engine;
-  return std::make_shared<Prepared>(
-      Prepared{.plan = plan,
-               .tensors = std::move(tensors),
-               .results = std::move(results),
-               .workspace = Allocation({DType::f32, {ceil_div(static_cast<i64>(plan.workspace_size()), 4)}}),
-               .engine = nb::str(engine.data(), engine.size())});
+  return std::make_shared<PreparedCall>(PreparedCall{.plan = plan, .tensors = std::move(tensors), .results = std::move(results), .engine = nb::str(engine.data(), engine.size())});
 }
 
 nb::object Call::run(const Define& define) {
@@ -123,9 +145,10 @@ nb::object Call::run(const Define& define) {
   option(device.index());
   option(device.threads());
 
-  auto& plans = shared().plans;
+  option(shared().engines_changed);
+  PlanCache& plans = constant_ != nullptr ? constant_->plans : shared().plans;
   const auto found = plans.find(key_);
-  const std::shared_ptr<const Prepared> prepared = found != plans.end() ? found->second : prepare(define, device);
+  const std::shared_ptr<const PreparedCall> prepared = found != plans.end() ? found->second : prepare(define, device);
   if (prepared.use_count() == 1) {
     if (plans.size() >= Shared::kMaxPlans) plans.clear();
     plans.emplace(key_, prepared);
@@ -144,17 +167,8 @@ nb::object Call::run(const Define& define) {
   }
   results.append(prepared->engine);
 
-  // A GPU's workspace comes from the framework, whose allocator knows when the stream has done with it.
-  const Plan& plan = prepared->plan;
-  const nb::object scratch =
-      on_cpu || plan.workspace_size() == 0 ? nb::object() : prepared->workspace.make(host_, first.object);
-  const Buffer buffer(device, on_cpu ? plan.workspace_size() : 0);
-  void* const workspace = scratch.is_valid() ? Array("workspace", scratch).data() : buffer.data();
-  const Stream stream = first.array.stream();
-  {
-    const nb::gil_scoped_release unlocked;
-    plan.execute(bindings, workspace, stream);
-  }
+  if (constant_ != nullptr) bindings.erase(bindings.begin() + static_cast<std::ptrdiff_t>(constant_index_));
+  execute(prepared->plan, bindings, host_, first.object, first.array.stream());
   return results;
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <type_traits>
+#include <unordered_map>
 #include <vector>
 
 #include "array.hpp"
@@ -13,6 +14,23 @@ namespace fusium::python {
 
 /// Sets the engines that Python's functions may use, and returns the choice that was in force.
 BuildOptions exchange_engine_choice(const BuildOptions& choice);
+
+struct PreparedCall;
+using PlanCache = std::unordered_map<std::string, std::shared_ptr<const PreparedCall>>;
+
+/// fusium.constant's result. The plans that use it are kept in it, so that they do not keep its packed forms alive.
+struct ConstantArray {
+  explicit ConstantArray(nb::handle object);
+  ConstantArray(nb::handle object, const Array& memory);
+
+  nb::object array;
+  void* data;
+  Constant constant;
+  PlanCache plans;
+};
+
+/// Runs a plan on the stream of `like`, an array on its device, with a workspace from `host`.
+void execute(const Plan& plan, std::span<const Binding> bindings, nb::handle host, nb::handle like, Stream stream);
 
 /// One call of a Python function. Calls that agree in their arrays' descriptions and in their options share a plan.
 class Call {
@@ -25,6 +43,8 @@ class Call {
 
   /// The first input decides the device. `name` must outlive the call.
   void input(std::string_view name, nb::handle object);
+  /// An input that may be a ConstantArray. A call has at most one.
+  void weight(nb::handle object);
   /// After the inputs: where the first result goes, unless it is None.
   void output(nb::handle out);
 
@@ -38,8 +58,6 @@ class Call {
   /// Returns a list of the results, and last the name of the engine that ran the last step ("none" if there was none).
   nb::object run(const Define& define);
 
-  struct Prepared;
-
  private:
   struct Argument {
     std::string_view name;
@@ -47,11 +65,13 @@ class Call {
     Array array;
   };
 
-  [[nodiscard]] std::shared_ptr<const Prepared> prepare(const Define& define, const Device& device) const;
+  [[nodiscard]] std::shared_ptr<const PreparedCall> prepare(const Define& define, const Device& device) const;
 
   nb::handle host_;
   std::string key_;
   std::vector<Argument> arguments_;
+  ConstantArray* constant_ = nullptr;
+  std::size_t constant_index_ = 0;
   bool has_output_ = false;
 };
 

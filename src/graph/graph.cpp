@@ -33,6 +33,8 @@ std::string detail::GraphState::node_name(std::string_view kind, const std::stri
   return nodes.empty() ? std::string(kind) : fmt::format("{}_{}", kind, nodes.size());
 }
 
+const detail::GraphState& detail::state_of(const Graph& graph) { return *graph.state_; }
+
 Value& Tensor::value() const {
   if (!value_) invalid("a tensor is default-constructed; expected one made by a graph");
   return *value_;

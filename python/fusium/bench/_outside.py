@@ -1,7 +1,7 @@
-"""The CPU peers outside PyTorch. Making their operands contiguous f32 is outside their time, which favours them."""
+"""The CPU peers outside PyTorch. Making their operands contiguous f32 is outside their time."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -12,20 +12,23 @@ OnnxNode = tuple[str, list[int], dict[str, Any]]
 """An operator, which may have a domain before a dot; its inputs, where -1 is the last node's result; its attributes."""
 
 
-def _arrays(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    return [tensor.float().contiguous().numpy() for tensor in tensors]
+def _arrays(tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    return {f"input{i}": tensor.float().contiguous().numpy() for i, tensor in enumerate(tensors)}
 
 
-def onnxruntime(nodes: Sequence[OnnxNode], inputs: Sequence[torch.Tensor]) -> Call:
-    """Returns a call that runs a chain of nodes."""
-    onnx, runtime = importlib.import_module("onnx"), importlib.import_module("onnxruntime")
+def _onnx_model(
+    nodes: Sequence[OnnxNode], inputs: Sequence[torch.Tensor], constants: Container[int]
+) -> tuple[bytes, dict[str, Any]]:
+    """Returns a chain of nodes as a model, and the inputs that are not part of it."""
+    onnx = importlib.import_module("onnx")
     helper = onnx.helper
-    feed = {f"input{i}": array for i, array in enumerate(_arrays(inputs))}
+    arrays = _arrays(inputs)
+    feed = {name: array for i, (name, array) in enumerate(arrays.items()) if i not in constants}
     graph = helper.make_graph(
         [
             helper.make_node(
                 operator.rpartition(".")[2],
-                [f"input{j}" if j >= 0 else f"result{i - 1}" for j in operands],
+                [f"input{j}" if j >= 0 else f"result{i + j}" for j in operands],
                 [f"result{i}"],
                 domain=operator.rpartition(".")[0],
                 **attributes,
@@ -35,24 +38,42 @@ def onnxruntime(nodes: Sequence[OnnxNode], inputs: Sequence[torch.Tensor]) -> Ca
         "case",
         [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape) for name, array in feed.items()],
         [helper.make_tensor_value_info(f"result{len(nodes) - 1}", onnx.TensorProto.FLOAT, None)],
+        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in feed],
     )
     versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=versions, ir_version=10).SerializeToString(), feed
+
+
+def onnxruntime(nodes: Sequence[OnnxNode], inputs: Sequence[torch.Tensor], constants: Container[int] = ()) -> Call:
+    """Returns a call that runs a chain of nodes."""
+    runtime = importlib.import_module("onnxruntime")
+    model, feed = _onnx_model(nodes, inputs, constants)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
-    model = helper.make_model(graph, opset_imports=versions, ir_version=10).SerializeToString()
     session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
-def openvino(build: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Call:
-    """Returns a call that runs build(opset, *parameters). bf16 is computed as such where the processor can."""
-    library, ops = importlib.import_module("openvino"), importlib.import_module("openvino.opset13")
-    arrays = _arrays(inputs)
-    parameters = [ops.parameter(array.shape, library.Type.f32) for array in arrays]
-    core = library.Core()
-    bf16 = inputs[0].dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+def _run_openvino(model: Any, feed: dict[str, Any], dtype: torch.dtype) -> Call:
+    """bf16 is computed as such where the processor can."""
+    core = importlib.import_module("openvino").Core()
+    bf16 = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     settings = {"INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    model = core.compile_model(library.Model([build(ops, *parameters)], parameters), "CPU", settings)
-    request = model.create_infer_request()
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    arrays = list(feed.values())
     return lambda: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
+
+
+def openvino(build: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Call:
+    """Returns a call that runs build(opset, *parameters)."""
+    library, ops = importlib.import_module("openvino"), importlib.import_module("openvino.opset13")
+    feed = _arrays(inputs)
+    parameters = [ops.parameter(array.shape, library.Type.f32) for array in feed.values()]
+    return _run_openvino(library.Model([build(ops, *parameters)], parameters), feed, inputs[0].dtype)
+
+
+def openvino_from_onnx(nodes: Sequence[OnnxNode], inputs: Sequence[torch.Tensor], constants: Container[int]) -> Call:
+    """Returns a call that runs a chain of nodes."""
+    model, feed = _onnx_model(nodes, inputs, constants)
+    return _run_openvino(importlib.import_module("openvino").Core().read_model(model), feed, inputs[0].dtype)

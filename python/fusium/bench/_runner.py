@@ -16,10 +16,15 @@ from fusium._errors import Error
 from fusium.bench._attention import Attention
 from fusium.bench._report import Result, draw_chart, table
 from fusium.bench._timing import input_sets, time_on_cpu, time_on_gpu
+from fusium.bench._weighted import Weighted
 from fusium.bench._workloads import Benchmark, Call, Case, Contender, Inputs, read_cases
 
-_OPERATIONS: dict[str, Callable[[Case, torch.device], Benchmark]] = {"sdpa": Attention}
-_PEERS = ("pytorch", "cudnn", "flash", "efficient", "flex", "onnxruntime", "openvino")
+_OPERATIONS: dict[str, Callable[[Case, torch.device], Benchmark]] = {
+    "sdpa": Attention,
+    "linear": Weighted,
+    "conv": Weighted,
+}
+_PEERS = ("pytorch", "cudnn", "flash", "efficient", "flex", "inductor", "onednn", "onnxruntime", "openvino")
 _PEER_SLACK = 10
 """Peers did not promise Fusium's accuracy rule. They only have to compute the same thing."""
 

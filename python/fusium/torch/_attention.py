@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fusium import _native
 from fusium._errors import Error
-from fusium.torch._tensors import TORCH, wants_gradient
+from fusium.torch._host import TORCH
+from fusium.torch._tensors import wants_gradient
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 

@@ -7,23 +7,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusium import _native
-from fusium._arrays import Shape
+from fusium._constant import Constant
 from fusium._errors import Error
+from fusium._options import Geometry, PostOps
+from fusium.torch import _operators
+from fusium.torch._host import TORCH, TorchHost
 
 
-class TorchHost:
-    """PyTorch's allocator and thread limit."""
-
-    _dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-    def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: int) -> Tensor:
-        return like.new_empty_strided(shape, strides, dtype=self._dtypes[dtype])
-
-    def threads(self) -> int:
-        return torch.get_num_threads()
-
-
-TORCH = TorchHost()
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -65,48 +55,47 @@ def sdpa(
         return (results[0], results[1]) if return_lse else results[0]
 
     _check(q=q, k=k, v=v, out=q if out is None else out)
-    o, lse = _sdpa_operator(q, k, v, causal, scale, invert_scale, return_lse, q.dtype if out is None else out.dtype)
+    o, lse = _operators.sdpa(q, k, v, causal, scale, invert_scale, return_lse, q.dtype if out is None else out.dtype)
     o = o if out is None else out.copy_(o)
     return (o, lse) if return_lse else o
 
 
-def _sdpa_results(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Allocates the operator's results, by a rule that holds for symbolic sizes too."""
-    leading = torch.broadcast_shapes(*(t.shape[:-3] for t in (q, k, v)))
-    heads = [t.shape[-3] for t in (q, k, v) if t.dim() > 2]
-    rows = (*leading, *([max(heads)] if heads else []), q.shape[-2])
-    if q.dim() == len(rows) + 1 > 2 and q.stride(-3) < q.stride(-2):
-        o = q.new_empty((*rows[:-2], rows[-1], rows[-2], v.shape[-1]), dtype=dtype).transpose(-3, -2)
-    else:
-        o = q.new_empty((*rows, v.shape[-1]), dtype=dtype)
-    return o, q.new_empty(rows if return_lse else (0,), dtype=torch.float32)
+def settled(tensor: Tensor) -> Tensor:
+    """Returns the tensor's memory, once all that has been enqueued to write it is done."""
+    tensor = tensor.detach().resolve_neg()
+    if not _all_plain(tensor):
+        raise Error(f"'weight' is a {type(tensor).__name__} that is not plain memory", "unsupported")
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor
 
 
-@torch.library.custom_op("fusium::sdpa", mutates_args=())
-def _sdpa_operator(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: int,
-    scale: float | None,
-    invert_scale: bool,
-    return_lse: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    o, no_lse = _sdpa_results(q, k, v, False, dtype)
-    results = _native.sdpa(TORCH, q, k, v, causal, scale, invert_scale, return_lse, o)
-    return o, results[1] if return_lse else no_lse
+def host_for(bound: list[tuple[str, Any, bool]]) -> TorchHost:
+    """Checks a plan's arrays, each with its name and whether it is written."""
+    for name, tensor, written in bound:
+        _check(**{name: tensor})
+        if not _all_plain(tensor):
+            raise Error(f"'{name}' is being traced, or is not plain memory", "unsupported")
+        if written:
+            torch.autograd.graph.increment_version(tensor)
+    return TORCH
 
 
-@_sdpa_operator.register_fake
-def _(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: int,
-    scale: float | None,
-    invert_scale: bool,
-    return_lse: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    return _sdpa_results(q, k, v, return_lse, dtype)
+def weighted(
+    x: Tensor, weight: Any, bias: Any, ops: PostOps, operands: list[Any], geometry: Geometry | None, out: Any
+) -> Any:
+    """Is fusium.conv, or fusium.linear if there is no geometry."""
+    array = weight.array if isinstance(weight, Constant) else weight
+    if _all_plain(x, array, *operands, x if bias is None else bias) and (out is None or _all_plain(out)):
+        weight = weight if weight is array else weight.native
+        tf32 = _operators.allows_tf32(x, geometry)
+        result = _native.weighted(TORCH, x, weight, bias, ops, operands, geometry, tf32, out)[0]
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        return result
+
+    _check(x=x, weight=array, bias=x if bias is None else bias, out=x if out is None else out)
+    for operand in operands:
+        _check(operand=operand)
+    result = _operators.trace_weighted(x, array, bias, ops, operands, geometry, out)
+    return result if out is None else out.copy_(result)

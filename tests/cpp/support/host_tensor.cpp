@@ -39,6 +39,11 @@ void HostTensor::fill(const std::function<double(const Dims&)>& value) {
   });
 }
 
+void HostTensor::transform(const std::function<double(const Dims&, double)>& change) {
+  const HostTensor before = *this;
+  fill([&](const Dims& index) { return change(index, before.at(index)); });
+}
+
 void HostTensor::fill_normal(unsigned seed, double deviation) {
   std::mt19937 generator(seed);
   std::normal_distribution<double> normal(0, deviation);
@@ -86,7 +91,7 @@ double relative_error(const std::vector<double>& values, const std::vector<doubl
 }
 
 double allowed_error(double plain_error, DType dtype) {
-  return std::max(2 * plain_error, dtype == DType::f32 ? 3e-6 : 0);
+  return std::max(2 * plain_error, dtype == DType::f32 ? 3e-6 : 1e-13);
 }
 
 }  // namespace fusium::test

@@ -22,6 +22,8 @@ class HostTensor {
 
   /// Sets each element to value(its index).
   void fill(const std::function<double(const Dims&)>& value);
+  /// Sets each element to change(its index, its value).
+  void transform(const std::function<double(const Dims&, double)>& change);
   void fill_normal(unsigned seed, double deviation = 1);
   [[nodiscard]] double at(const Dims& index) const;
   /// In row-major order.

@@ -1,6 +1,7 @@
 #include "support/kernels.hpp"
 
 #include "cuda/runtime/compiler.hpp"
+#include "graph/lower.hpp"
 
 namespace fusium::test {
 
@@ -14,6 +15,15 @@ void expect_clean_kernels(const cuda::GpuEngine& engine, const Problem& problem,
     EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
     for (const char* complaint : {"warning", "Performance Loss", "serialized", "injected"}) {
       EXPECT_EQ(log.find(complaint), std::string::npos) << log;
+    }
+  }
+}
+
+void expect_clean_kernels(const Graph& graph) {
+  for (const detail::Call& call : detail::lower(detail::state_of(graph))) {
+    ASSERT_FALSE(cuda::sm80_engine().check(call.problem, cuda::kH100));
+    for (const cuda::GpuEngine* engine : {&cuda::sm80_engine(), &cuda::sm90_engine()}) {
+      if (!engine->check(call.problem, cuda::kH100)) expect_clean_kernels(*engine, call.problem, cuda::kH100);
     }
   }
 }

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <fusium/graph.hpp>
+
 #include "cuda/engines.hpp"
 
 namespace fusium::test {
@@ -9,5 +11,8 @@ namespace fusium::test {
 /// Plans a problem for a described GPU and compiles its kernels. Fails on a launch that the GPU would refuse, and on a
 /// kernel that spills or whose matrix instructions the assembler had to serialize.
 void expect_clean_kernels(const cuda::GpuEngine& engine, const Problem& problem, const cuda::GpuInfo& gpu);
+
+/// The same for each step of a graph, on each engine that accepts it on an H100.
+void expect_clean_kernels(const Graph& graph);
 
 }  // namespace fusium::test

@@ -7,12 +7,6 @@
 namespace fusium::test {
 namespace {
 
-Buffer upload(const Device& device, const HostTensor& tensor) {
-  Buffer buffer(device, tensor.storage().size());
-  buffer.copy_from_host(tensor.storage().data(), buffer.size());
-  return buffer;
-}
-
 std::vector<std::byte> download(const Buffer& buffer) {
   std::vector<std::byte> bytes(buffer.size());
   buffer.copy_to_host(bytes.data(), bytes.size());
@@ -24,6 +18,12 @@ Memory memory_of(const Buffer& buffer, const HostTensor& tensor) {
 }
 
 }  // namespace
+
+Buffer upload(const Device& device, const HostTensor& tensor) {
+  Buffer buffer(device, tensor.storage().size());
+  buffer.copy_from_host(tensor.storage().data(), buffer.size());
+  return buffer;
+}
 
 void for_each_cpu_target(const std::function<void(const Target&)>& body) {
   int threads = 3;

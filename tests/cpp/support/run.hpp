@@ -27,6 +27,9 @@ void for_each_cpu_target(const std::function<void(const Target&)>& body);
 /// Calls `body` for each engine of the first GPU.
 void for_each_gpu_target(const std::function<void(const Target&)>& body);
 
+/// A copy of the tensor's whole storage.
+Buffer upload(const Device& device, const HostTensor& tensor);
+
 using HostBindings = std::vector<std::pair<Tensor, HostTensor*>>;
 
 /// Builds the graph and runs it twice on copies of the tensors, with a workspace full of NaN and then a used one.

@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "graph/lower.hpp"
-#include "graph/nodes/sdpa.hpp"
 
 namespace fusium::test {
 namespace {
@@ -44,13 +43,7 @@ TensorDesc keys(const SdpaCase& c, i64 columns) {
 
 /// Overwrites column 0, through which alone the tests steer scores.
 void set_first_column(HostTensor& tensor, const std::function<double(i64 row)>& value) {
-  const HostTensor before = tensor;
-  tensor.fill([&](const Dims& i) { return i[3] == 0 ? value(i[2]) : before.at(i); });
-}
-
-void transform(HostTensor& tensor, const std::function<double(const Dims&, double)>& change) {
-  const HostTensor before = tensor;
-  tensor.fill([&](const Dims& i) { return change(i, before.at(i)); });
+  tensor.transform([&](const Dims& i, double x) { return i[3] == 0 ? value(i[2]) : x; });
 }
 
 const SdpaOptions kTopLeft{.causal = Causal::top_left};
@@ -163,33 +156,30 @@ void SdpaCase::fill(HostTensor& q, HostTensor& k, HostTensor& v) const {
       k.fill([&](const Dims&) { return large; });
       break;
     case Data::positive:
-      transform(v, [](const Dims&, double x) { return 1 + std::abs(x); });
+      v.transform([](const Dims&, double x) { return 1 + std::abs(x); });
       break;
     case Data::nan_head:
-      transform(q, [](const Dims& i, double x) { return i[1] == 1 ? std::numeric_limits<double>::quiet_NaN() : x; });
+      q.transform([](const Dims& i, double x) { return i[1] == 1 ? std::numeric_limits<double>::quiet_NaN() : x; });
       break;
     case Data::infinite_value:
-      transform(v, [](const Dims& i, double x) {
+      v.transform([](const Dims& i, double x) {
         return i[2] == 200 && i[3] == 5 ? std::numeric_limits<double>::infinity() : x;
       });
       break;
     case Data::wide_range:
-      transform(q, [&](const Dims& i, double x) { return x * power(i); });
-      transform(k, [&](const Dims& i, double x) { return x / power(i); });
-      transform(v, [](const Dims&, double x) { return x * 1e25; });
+      q.transform([&](const Dims& i, double x) { return x * power(i); });
+      k.transform([&](const Dims& i, double x) { return x / power(i); });
+      v.transform([](const Dims&, double x) { return x * 1e25; });
       break;
   }
 }
 
 std::optional<SdpaProblem> SdpaCase::problem() const {
-  detail::GraphState graph;
-  const auto input = [&](const TensorDesc& desc) -> auto& {
-    return graph.add_value("input", desc, detail::Role::input);
-  };
-  const detail::Node& node = detail::add_sdpa(graph, input(q()), input(k()), input(v()), options);
-  graph.values[node.outputs[0]->index]->desc = o();
-  for (int i = 0; i < (lse ? 2 : 1); ++i) graph.values[node.outputs[i]->index]->role = detail::Role::output;
-  const std::vector<detail::Call> calls = detail::lower(graph);
+  Graph graph;
+  const SdpaResult result = graph.sdpa(graph.input("q", q()), graph.input("k", k()), graph.input("v", v()), options);
+  graph.output(result.o, o());
+  if (lse) graph.output(result.lse);
+  const std::vector<detail::Call> calls = detail::lower(detail::state_of(graph));
   return calls.empty() ? std::nullopt : std::optional(std::get<SdpaProblem>(calls.front().problem));
 }
 

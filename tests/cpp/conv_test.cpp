@@ -1,0 +1,140 @@
+// Linear layers and convolutions on every engine against the reference, by the accuracy rule.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <deque>
+#include <limits>
+
+#include "support/conv_cases.hpp"
+#include "support/kernels.hpp"
+#include "support/run.hpp"
+
+namespace fusium::test {
+namespace {
+
+double to_tf32(const Dims&, double x) { return std::bit_cast<float>((std::bit_cast<u32>(static_cast<float>(x)) + 0x1000) & 0xffffe000); }
+
+void fill_operands(const ConvCase& c, HostTensor& x, HostTensor& weight) {
+  const i64 depth = greater(weight.desc().elements() / c.out, 1);
+  x.fill_normal(1);
+  weight.fill_normal(2, 2 / std::sqrt(static_cast<double>(depth)));
+  const auto power = [&](const Dims& i) { return std::pow(10, 36.0 * static_cast<double>(i[1]) / static_cast<double>(c.in - 1) - 18); };
+  const auto in_the_middle = [&](const Dims& index) {
+    return std::ranges::equal(index, x.desc().shape, [](i64 i, i64 size) { return i == size / 2; });
+  };
+  switch (c.values) {
+    case Values::normal: break;
+    case Values::positive:
+      for (HostTensor* tensor : {&x, &weight}) tensor->transform([](const Dims&, double value) { return std::abs(value); });
+      break;
+    case Values::wide_range:
+      x.transform([&](const Dims& i, double value) { return value * power(i); });
+      weight.transform([&](const Dims& i, double value) { return value / power(i); });
+      break;
+    case Values::one_infinite:
+    case Values::one_nan:
+      x.transform([&](const Dims& i, double value) {
+        using Limits = std::numeric_limits<double>;
+        return !in_the_middle(i) ? value : c.values == Values::one_nan ? Limits::quiet_NaN() : Limits::infinity();
+      });
+      break;
+  }
+}
+
+class Conv : public testing::TestWithParam<ConvCase> {
+ protected:
+  void prepare() {
+    const ConvGraph plain(case_, nullptr, true);
+    for (const Tensor& input : plain.inputs) {
+      HostTensor& tensor = inputs_.emplace_back(input.desc());
+      tensor.fill_normal(static_cast<unsigned>(inputs_.size()) + 10);
+    }
+    fill_operands(case_, inputs_[0], inputs_[1]);
+    names_.resize(plain.inputs.size());
+    std::ranges::transform(plain.inputs, names_.begin(), &Tensor::name);
+
+    expected_ = exact();
+    allowed_ = allowed_error(relative_error(plain_formula(plain), expected_), case_.dtype);
+    ASSERT_TRUE(std::isfinite(allowed_)) << "the plain formula and the reference disagree about NaN or Inf";
+  }
+
+  /// Returns whether the engine accepted.
+  bool check(const Target& target) {
+    const std::optional<std::vector<double>> values = evaluate(case_, inputs_, target);
+    if (values) {
+      EXPECT_LE(relative_error(*values, expected_), allowed_);
+    }
+    return values.has_value();
+  }
+
+ private:
+  using Tensors = std::deque<HostTensor>;
+
+  /// Runs the fused graph. `inputs` are those of the stepwise one, among which is what `accumulate` finds in the output.
+  std::optional<std::vector<double>> evaluate(const ConvCase& c, Tensors& inputs, const Target& target) const {
+    const Buffer weight = upload(target.device, inputs[1]);
+    const Constant constant(c.weight(), target.device, static_cast<const std::byte*>(weight.data()) + inputs[1].start());
+    const ConvGraph fused(c, c.constant ? &constant : nullptr);
+    HostTensor y(fused.outputs.back().desc());
+    HostBindings bindings;
+    for (std::size_t i = 0, next = 0; i < inputs.size(); ++i) {
+      if (names_[i] == "old") {
+        y = inputs[i];
+      } else if (const Tensor& tensor = fused.inputs[next++]; i != 1 || !c.constant) {
+        bindings.emplace_back(tensor, &inputs[i]);
+      }
+    }
+    return run(fused.graph, target, bindings, {{fused.outputs.back(), &y}}) ? std::optional(y.values()) : std::nullopt;
+  }
+
+  /// The same numbers, in f64.
+  std::vector<double> exact() {
+    ConvCase wide = case_;
+    wide.dtype = DType::f64;
+    wide.f32_output = false;
+    for (PostCase& step : wide.post) step.f32 = false;
+    Tensors inputs;
+    for (const Tensor& input : ConvGraph(wide, nullptr, true).inputs) {
+      const HostTensor& source = inputs_[inputs.size()];
+      inputs.emplace_back(input.desc()).fill([&](const Dims& index) { return source.at(index); });
+    }
+    return evaluate(wide, inputs, reference()).value_or(std::vector<double>());
+  }
+
+  std::vector<double> plain_formula(const ConvGraph& plain) const {
+    Tensors tensors = inputs_;
+    for (int i = 0; i < 2 && case_.options.tf32; ++i) tensors[i].transform(to_tf32);
+    HostBindings inputs;
+    HostBindings outputs;
+    for (const Tensor& input : plain.inputs) inputs.emplace_back(input, &tensors[inputs.size()]);
+    for (const Tensor& output : plain.outputs) outputs.emplace_back(output, &tensors.emplace_back(output.desc()));
+    run(plain.graph, reference(), inputs, outputs);
+    return tensors.back().values();
+  }
+
+  ConvCase case_ = GetParam();
+  Tensors inputs_;
+  std::vector<std::string> names_;
+  std::vector<double> expected_;
+  double allowed_ = 0;
+};
+
+TEST_P(Conv, OnCpu) {
+  prepare();
+  for_each_cpu_target([&](const Target& target) { EXPECT_TRUE(check(target)); });
+}
+
+TEST_P(Conv, OnGpu) {
+  REQUIRE_GPU();
+  prepare();
+  for_each_gpu_target([&](const Target& target) { EXPECT_TRUE(check(target) || target.engine == "sm90"); });
+}
+
+TEST_P(Conv, KernelsCompileCleanly) { expect_clean_kernels(ConvGraph(GetParam()).graph); }
+
+INSTANTIATE_TEST_SUITE_P(Cases, Conv, testing::ValuesIn(conv_cases()), testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace fusium::test
