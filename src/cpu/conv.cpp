@@ -1,10 +1,134 @@
+// Chooses a method for a convolution or a linear layer, and runs its tasks.
+#include <utility>
+
+#include "core/parallel.hpp"
+#include "cpu/conv_method.hpp"
+#include "cpu/elementwise.hpp"
 #include "cpu/planners.hpp"
 
 namespace fusium::cpu {
+namespace {
 
-Refusal check(const ConvProblem&) { return "it has no convolution"; }
-std::unique_ptr<Step> prepare(const ConvProblem&, int) { return nullptr; }
-Refusal check(const ElementwiseProblem&) { return "it has no elementwise kernel"; }
-std::unique_ptr<Step> prepare(const ElementwiseProblem&, int) { return nullptr; }
+/// Less work than this, in cycles, is done sooner than other threads can be woken.
+constexpr double kWorthThreads = 2e4;
+
+class ConvStep final : public Step {
+ public:
+  ConvStep(const ConvProblem& p, const ConvAlgorithm& algorithm, const Blocking& blocking, int threads)
+      : blocking_(blocking),
+        method_(algorithm.make(p, blocking)),
+        epilogue_(p.y, p.post),
+        constant_(p.constant),
+        dtype_(p.dtype()),
+        threads_(threads) {
+    ScratchLayout layout = method_->scratch;
+    epilogue_scratch_ = layout.reserve(1, Epilogue::kScratchBytes);
+    last_input_ = layout.reserve(1, sizeof(i64));
+    thread_bytes_ = layout.bytes();
+    if (constant_ != nullptr && method_->packing.pieces > 0) {
+      packed_ = p.packed_constant(
+          method_->packing.format, packed_bytes(),
+          [&](const std::byte* weight, std::byte* target) { pack(const_cast<std::byte*>(weight), target); });
+    }
+  }
+
+  [[nodiscard]] std::size_t workspace_size() const override {
+    return threads_ * thread_bytes_ + (packed_ == nullptr ? packed_bytes() : 0);
+  }
+
+  void run(const Arguments& arguments) const override {
+    std::byte* packed = packed_;
+    if (packed == nullptr && method_->packing.pieces > 0) {
+      packed = arguments.workspace + threads_ * thread_bytes_;
+      pack(arguments.operands[ConvProblem::kWeight], packed);
+    }
+    const auto last_input_of = [&](int worker) -> i64& {
+      return *reinterpret_cast<i64*>(arguments.workspace + worker * thread_bytes_ + last_input_);
+    };
+    for (int worker = 0; worker < threads_; ++worker) last_input_of(worker) = -1;
+
+    const i64 ranges = blocking_.ranges();
+    parallel_for(blocking_.tasks(), threads_, [&](i64 index, int worker) {
+      const i64 input = index / ranges;
+      const i64 last = std::exchange(last_input_of(worker), input);
+      const i64 group = input % blocking_.groups;
+      const i64 channel = index % ranges * blocking_.range;
+      const ConvTask task{.box = blocking_.pixels.at(input / blocking_.groups),
+                          .group = group,
+                          .channel = channel,
+                          .channels = lesser(blocking_.range, blocking_.channels - channel),
+                          .same_box = last >= input - group && last < input - group + blocking_.groups,
+                          .same_input = last == input,
+                          .x = {arguments.operands[ConvProblem::kX], dtype_},
+                          .weight = {arguments.operands[ConvProblem::kWeight], dtype_},
+                          .packed = {packed, sum_type(dtype_)},
+                          .scratch = arguments.workspace + worker * thread_bytes_};
+      Block sums{};
+      std::ranges::copy(task.box.origin, sums.origin.begin());
+      std::ranges::copy(task.box.size, sums.size.begin());
+      sums.origin[ConvProblem::kChannel] = group * blocking_.channels + channel;
+      sums.size[ConvProblem::kChannel] = task.channels;
+      method_->compute(task, sums);
+      epilogue_.run(sums, arguments.operands[ConvProblem::kY], arguments.operands.subspan(ConvProblem::kFirstOther),
+                    task.scratch + epilogue_scratch_);
+    });
+  }
+
+ private:
+  [[nodiscard]] std::size_t packed_bytes() const { return method_->packing.elements * size_of(sum_type(dtype_)); }
+
+  void pack(std::byte* weight, std::byte* target) const {
+    parallel_for(method_->packing.pieces, method_->packing.elements > kWorthThreads ? threads_ : 1,
+                 [&](i64 piece, int) { method_->pack(piece, {weight, dtype_}, {target, sum_type(dtype_)}); });
+  }
+
+  Blocking blocking_;
+  std::unique_ptr<ConvMethod> method_;
+  Epilogue epilogue_;
+  std::shared_ptr<ConstantStore> constant_;  ///< Owns packed_.
+  DType dtype_;
+  int threads_;
+  std::byte* packed_ = nullptr;
+  i64 epilogue_scratch_ = 0;
+  i64 last_input_ = 0;
+  i64 thread_bytes_ = 0;
+};
+
+}  // namespace
+
+PixelGrid pixel_grid(const ConvProblem& problem, i64 pixels, i64 widest, const Pixels& unit) {
+  PixelGrid grid{};
+  for (int d = 3; d >= 0; --d) {
+    grid.shape[d] = problem.y.shape[d];
+    // The axes still to come take at least a unit each.
+    i64 most = pixels;
+    for (int outer = 0; outer < d; ++outer) most /= lesser(unit[outer], problem.y.shape[outer]);
+    if (d == ConvProblem::kWidth && problem.axes[1].taps > 1) most = lesser(most, widest);
+    grid.box[d] = lesser(even_piece(grid.shape[d], most, unit[d]), grid.shape[d]);
+    pixels /= grid.box[d];
+  }
+  return grid;
+}
+
+std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm& algorithm, const Blocking& blocking,
+                                int threads) {
+  return std::make_unique<ConvStep>(problem, algorithm, blocking, threads);
+}
+
+Refusal check(const ConvProblem&) { return std::nullopt; }
+
+std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads) {
+  if (problem.x.elements() == 0) return prepare_empty_sum(problem, threads);
+  const ConvAlgorithm* best = &kDirect;
+  Blocking blocking = kDirect.plan(problem, threads);
+  for (const ConvAlgorithm* algorithm : {&kWinograd, &kChannelLanes, &kPixelLanes, &kFewRows}) {
+    if (const Blocking other = algorithm->plan(problem, threads); other.cycles < blocking.cycles) {
+      best = algorithm;
+      blocking = other;
+    }
+  }
+  if (threads > 1 && blocking.cycles * threads < kWorthThreads) return prepare(problem, 1);
+  return make_step(problem, *best, blocking, threads);
+}
 
 }  // namespace fusium::cpu

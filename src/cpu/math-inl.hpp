@@ -52,11 +52,23 @@ FUSIUM_BINARY(operator-, hn::Sub(a[i], b[i]))
 FUSIUM_BINARY(operator*, hn::Mul(a[i], b[i]))
 FUSIUM_LANEWISE(fma, (const Bundle<kCount>& a, BundleArgument<kCount> b, BundleArgument<kCount> c),
                 hn::MulAdd(a[i], b[i], c[i]))
+FUSIUM_BINARY(divide, hn::Div(a[i], b[i]))
+FUSIUM_UNARY(abs, hn::Abs(a[i]))
+FUSIUM_UNARY(sqrt, hn::Sqrt(a[i]))
+FUSIUM_BINARY(with_sign_of, hn::CopySign(a[i], b[i]))
+FUSIUM_LANEWISE(if_negative, (const Bundle<kCount>& a, BundleArgument<kCount> b, BundleArgument<kCount> c),
+                hn::IfThenElse(hn::Lt(a[i], hn::Zero(kF)), b[i], c[i]))
 
-// at_least(a, b) is max(a, b), but NaN where a is.
+// These two are NaN if either operand is: a mask's true is one.
+FUSIUM_BINARY(minimum, hn::Or(hn::Min(a[i], b[i]), hn::VecFromMask(kF, hn::IsEitherNaN(a[i], b[i]))))
+FUSIUM_BINARY(maximum, hn::Or(hn::Max(a[i], b[i]), hn::VecFromMask(kF, hn::IsEitherNaN(a[i], b[i]))))
+
+// at_least(a, b) and at_most(a, b) are max(a, b) and min(a, b), but NaN where a is.
 #if HWY_ARCH_X86
 FUSIUM_BINARY(at_least, hn::Max(b[i], a[i]))  // The instruction gives its second operand if either is NaN.
+FUSIUM_BINARY(at_most, hn::Min(b[i], a[i]))
 #else
+FUSIUM_BINARY(at_most, hn::IfThenElse(hn::Gt(a[i], b[i]), b[i], a[i]))
 FUSIUM_BINARY(at_least, hn::IfThenElse(hn::Lt(a[i], b[i]), b[i], a[i]))
 #endif
 
@@ -67,13 +79,15 @@ FUSIUM_UNARY(low_bits_as_exponent, hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast
 #undef FUSIUM_UNARY
 #undef FUSIUM_LANEWISE
 
+/// Adding it to x leaves the biased exponent of 2^round(x) in the low bits.
+constexpr float kRounder = 0x1.8p23F + 127;
+
 /// 2^x for x below 127, to a relative 2e-7. It is exactly 1 at 0, and exactly 0 from -127 down.
 template <int kCount>
 HWY_INLINE Bundle<kCount> exp2(const Bundle<kCount>& unbounded) {
-  constexpr float kMagic = 0x1.8p23F + 127;  // Adding it leaves the biased exponent of round(x) in the low bits.
   const Bundle<kCount> x = at_least(unbounded, -127.0F);
-  const Bundle<kCount> shifted = x + kMagic;
-  const Bundle<kCount> fraction = x - (shifted - kMagic);
+  const Bundle<kCount> shifted = x + kRounder;
+  const Bundle<kCount> fraction = x - (shifted - kRounder);
   Bundle<kCount> power = fma(fraction, 0.00132647272F, 0.00967151281F);
   power = fma(power, fraction, 0.0555073374F);
   power = fma(power, fraction, 0.240222421F);

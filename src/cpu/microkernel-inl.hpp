@@ -26,8 +26,8 @@ constexpr bool kHasPairs = HWY_NATIVE_DOT_BF16;
 /// in floats' clothing, so that the code that moves operands serves both.
 enum class Words32 : u8 { floats, pairs };
 
-template <Words32 kKind>
-HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+template <Words32 kKind, class V>
+HWY_INLINE V multiply_add(V a, V b, V sum) {
   if constexpr (kKind == Words32::floats) {
     return hn::MulAdd(a, b, sum);
   } else {
@@ -45,12 +45,13 @@ HWY_INLINE Vec make_pairs(Vec first, Vec second) {
   return hn::BitCast(kF, hn::OrAnd(low, hn::Add(hn::BitCast(kU, second), half_ulp), hn::Set(kU, 0xffff0000)));
 }
 
-template <int kRows, int kVectors, Words32 kKind = Words32::floats>
+template <int kRows, int kVectors, Words32 kKind = Words32::floats, class Real = float>
 struct Tile {
-  Vec sums[kRows][kVectors];
+  using Tag = hn::ScalableTag<Real>;
+  hn::Vec<Tag> sums[kRows][kVectors];
 
   HWY_INLINE Tile() {
-    for_each([&](int row, int vector) FUSIUM_LAMBDA { sums[row][vector] = hn::Zero(kF); });
+    for_each([&](int row, int vector) FUSIUM_LAMBDA { sums[row][vector] = hn::Zero(Tag()); });
   }
 
   template <class Body>
@@ -62,22 +63,34 @@ struct Tile {
     }
   }
 
+  /// Adds scalar_of(row) times the vectors from `b` on.
+  template <class Scalar, class B>
+  HWY_INLINE void add_step(const Scalar& scalar_of, const B* b) {
+    hn::Vec<Tag> columns[kVectors];
+    FUSIUM_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      if constexpr (std::is_same_v<B, Real>) {
+        columns[vector] = hn::LoadU(Tag(), b + vector * hn::MaxLanes(Tag()));
+      } else {
+        columns[vector] = load(b + vector * kLanes);
+      }
+    }
+    FUSIUM_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const auto scalar = hn::Set(Tag(), scalar_of(row));
+      FUSIUM_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        sums[row][vector] = multiply_add<kKind>(scalar, columns[vector], sums[row][vector]);
+      }
+    }
+  }
+
   /// Adds, for each step s, a[row * a_row + s * a_step] times the vectors from b[s * b_step] on.
   template <class B>
   HWY_INLINE void accumulate(const float* a, i64 a_row, i64 a_step, const B* b, i64 b_step, int steps) {
 #pragma GCC unroll 4
     for (int step = 0; step < steps; ++step, a += a_step, b += b_step) {
-      Vec columns[kVectors];
-      FUSIUM_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) columns[vector] = load(b + vector * kLanes);
-      FUSIUM_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const Vec scalar = splat(a[row * a_row]);
-        FUSIUM_UNROLL
-        for (int vector = 0; vector < kVectors; ++vector) {
-          sums[row][vector] = multiply_add<kKind>(scalar, columns[vector], sums[row][vector]);
-        }
-      }
+      add_step([&](int row) FUSIUM_LAMBDA { return a[row * a_row]; }, b);
     }
   }
 };

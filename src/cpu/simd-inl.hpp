@@ -89,6 +89,20 @@ HWY_INLINE void store(Vec values, T* target) {
   hn::StoreU(narrow<T>(values), hn::Rebind<T, Floats>(), target);
 }
 
+/// At most `count` elements, and zeros in the rest.
+template <class T>
+HWY_INLINE Vec load_first(const T* source, int count) {
+  return widen<T>(hn::LoadN(hn::Rebind<T, Floats>(), source, count));
+}
+
+/// Stops the compiler from loading a vector again for each instruction that uses it.
+template <class V>
+HWY_INLINE void keep_in_register([[maybe_unused]] V& vector) {
+#if HWY_ARCH_X86 && HWY_TARGET != HWY_EMU128 && !HWY_COMPILER_CLANG
+  asm("" : "+v"(vector.raw));
+#endif
+}
+
 /// The first `count` lanes from elements `stride` apart, and zeros in the rest.
 template <class T>
 HWY_INLINE Vec load(const T* source, i64 stride, int count) {
@@ -124,13 +138,24 @@ HWY_INLINE void prefetch(const void* start, i64 bytes) {
 
 /// Transposes a square of kLanes vectors.
 HWY_INLINE void transpose(Vec (&rows)[kLanes]) {
+  // AVX2 interleaves only within halves. There the halves change places first, and each set of four rows goes on alone.
+  constexpr int kSet = kLanes == 8 ? 4 : kLanes;
   FUSIUM_UNROLL
-  for (int round = 1; round < kLanes; round *= 2) {
+  for (int i = 0; i < kLanes - kSet; ++i) {
+    const Vec lower = hn::ConcatLowerLower(kF, rows[i + kSet], rows[i]);
+    rows[i + kSet] = hn::ConcatUpperUpper(kF, rows[i + kSet], rows[i]);
+    rows[i] = lower;
+  }
+  FUSIUM_UNROLL
+  for (int round = 1; round < kSet; round *= 2) {
     Vec mixed[kLanes];
     FUSIUM_UNROLL
     for (int i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = hn::InterleaveWholeLower(kF, rows[i], rows[i + kLanes / 2]);
-      mixed[2 * i + 1] = hn::InterleaveWholeUpper(kF, rows[i], rows[i + kLanes / 2]);
+      const int first = i + i / (kSet / 2) * (kSet / 2);
+      const Vec a = rows[first];
+      const Vec b = rows[first + kSet / 2];
+      mixed[2 * i] = kSet == kLanes ? hn::InterleaveWholeLower(kF, a, b) : hn::InterleaveLower(kF, a, b);
+      mixed[2 * i + 1] = kSet == kLanes ? hn::InterleaveWholeUpper(kF, a, b) : hn::InterleaveUpper(kF, a, b);
     }
     FUSIUM_UNROLL
     for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];

@@ -1,0 +1,222 @@
+// The matrix product of a patch and panels of weights. It takes every problem, and is the choice for most.
+//
+// A patch and the sums share L2. Each piece of a panel stays in L1 while all of the box's pixels go past it.
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "cpu/conv_method.hpp"
+#include "cpu/panels.hpp"
+
+namespace fusium::cpu {
+namespace {
+
+constexpr i64 kPatchBytes = 224 << 10;
+constexpr i64 kSumBytes = 160 << 10;
+/// The steps that are summed in registers: 16 KB of AVX2's weights. Starting again from zero also keeps long sums
+/// accurate.
+constexpr i64 kMostSteps = 256;
+/// Bounds the table of offsets, and a panel that is packed on the way.
+constexpr i64 kMostDepth = 2304;
+/// With no more boxes than this, packing a panel for each into L1 is cheaper than a trip of all weights through memory.
+constexpr i64 kFewBoxes = 3;
+
+ProductKernels kernels_for(const ConvProblem& p) { return product_kernels(p.dtype(), p.in_channels() % 2 == 0); }
+
+bool packs_ahead(const ConvProblem& p, const Blocking& blocking) {
+  return p.constant != nullptr || blocking.pixels.count() > kFewBoxes;
+}
+
+/// Too few channels to fill a vector are staged faster as planes, if that is how x has them.
+bool stages_planes(const ConvProblem& p, const ProductKernels& kernels) {
+  return p.in_channels() < kernels.lanes && p.x.strides[ConvProblem::kWidth] == 1 && !kernels.pairs;
+}
+
+class Direct final : public ConvMethod {
+ public:
+  Direct(const ConvProblem& p, const Blocking& blocking, const ProductKernels& kernels, bool ahead)
+      : kernels_(kernels),
+        patch_(p, blocking.pixels.box),
+        packer_(p, patch_, kernels_.pairs),
+        type_(sum_type(p.dtype())),
+        outputs_(p.out_channels()),
+        chunk_(blocking.chunk),
+        channel_stride_(p.x.strides[ConvProblem::kChannel] * (kernels_.pairs ? 2 : 1)),
+        pitches_(stages_planes(p, kernels_) ? Pitches{1, patch_.pixels()} : Pitches{staggered(chunk_), 1}),
+        patch_elements_(patch_.pixels() * greater(pitches_.pixel, chunk_)),
+        offsets_(tap_offsets(packer_.taps(), chunk_, pitches_)) {
+    const i64 pixels = blocking.pixels.box_volume();
+    patch_at_ = scratch.reserve(patch_elements_, size_of(type_));
+    sums_at_ = scratch.reserve(pixels * sum_pitch(blocking.range), size_of(type_));
+    rows_at_ = scratch.reserve(pixels, sizeof(Row));
+    if (ahead) {
+      packing = {.format = packer_.format("panels", kernels_.panel, kernels_.lanes),
+                 .pieces = p.groups() * ceil_div(outputs_, kernels_.panel),
+                 .elements = panel_start(p.groups(), 0)};
+    } else {
+      panel_at_ = scratch.reserve(chunk_ * p.taps() * panel_at(0, 0).width, size_of(type_));
+    }
+  }
+
+  void pack(i64 piece, Elements weight, Elements packed) const override {
+    const i64 panels = ceil_div(outputs_, kernels_.panel);
+    const i64 group = piece / panels;
+    const i64 output = piece % panels * kernels_.panel;
+    packer_.pack(weight, panel_at(group, output), packed + panel_start(group, output));
+  }
+
+  void compute(const ConvTask& task, Block& block) const override {
+    const Elements patch{task.scratch + patch_at_, type_};
+    const Elements sums{task.scratch + sums_at_, type_};
+    auto* const rows = reinterpret_cast<Row*>(task.scratch + rows_at_);
+    const Pixels strides = dense_strides(task.box.size, sum_pitch(task.channels));
+    set_sums(block, sums, strides, 1);
+    if (patch_.has_gaps()) std::memset(sums.data, 0, task.box.size[0] * strides[0] * size_of(type_));
+    if (!task.same_box) patch_.clear(task.box, patch, patch_elements_);
+
+    const i64 inputs = packer_.inputs();
+    for (i64 input = 0; input < inputs; input += chunk_) {
+      if (!task.same_input || chunk_ < inputs) {
+        patch_.stage(task.box, task.x + (task.group * inputs + input) * channel_stride_, lesser(chunk_, inputs - input),
+                     kernels_.pairs, patch, pitches_);
+      }
+      for (const Phase& phase : packer_.taps().phases) {
+        const int count = patch_.list_rows(patch_.outputs(task.box, phase), pitches_.pixel, strides, rows);
+        if (count == 0) continue;
+        multiply(task, phase, input,
+                 {.x = patch,
+                  .rows = rows,
+                  .row_count = count,
+                  .offsets = &offsets_[phase.begin * chunk_],
+                  .steps = 0,
+                  .weights = {},
+                  .sums = sums});
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] i64 sum_pitch(i64 channels) const { return staggered(round_up(channels, kernels_.lanes)); }
+
+  [[nodiscard]] PanelPacker::Panel panel_at(i64 group, i64 output) const {
+    const i64 count = lesser(outputs_ - output, kernels_.panel);
+    return {.first_output = group * outputs_ + output, .outputs = count, .width = round_up(count, kernels_.lanes)};
+  }
+
+  [[nodiscard]] i64 panel_start(i64 group, i64 output) const {
+    return (group * round_up(outputs_, kernels_.lanes) + output) * packer_.depth();
+  }
+
+  /// One chunk of one phase, against each of the task's panels.
+  void multiply(const ConvTask& task, const Phase& phase, i64 input, const Product& whole) const {
+    const i64 inputs = lesser(chunk_, packer_.inputs() - input);
+    const i64 depth = inputs * phase.count;
+    const i64 steps = even_piece(depth, kMostSteps, 4);
+    const i64 first_row = phase.begin * packer_.inputs() + input * phase.count;
+    for (i64 channel = 0; channel < task.channels; channel += kernels_.panel) {
+      const PanelPacker::Panel panel = panel_at(task.group, task.channel + channel);
+      Elements weights{task.scratch + panel_at_, type_};
+      Elements next_panel = weights;
+      if (task.packed.data == nullptr) {
+        packer_.pack(task.weight, panel, phase, input, inputs, weights);
+      } else {
+        weights = task.packed + (panel_start(task.group, task.channel + channel) + first_row * panel.width);
+        next_panel = weights + packer_.depth() * panel.width;
+      }
+      Product product = whole;
+      product.sums = whole.sums + channel;
+      for (i64 step = 0; step < depth; step += steps) {
+        product.offsets = whole.offsets + step;
+        product.steps = static_cast<int>(lesser(steps, depth - step));
+        product.weights = weights + step * panel.width;
+        const Elements next = step + steps < depth ? product.weights + steps * panel.width : next_panel;
+        kernels_.multiply(product, static_cast<int>(panel.width) / kernels_.lanes, input + step > 0, next.data);
+      }
+    }
+  }
+
+  ProductKernels kernels_;
+  Patch patch_;
+  PanelPacker packer_;
+  DType type_;
+  i64 outputs_;
+  i64 chunk_;
+  i64 channel_stride_;
+  Pitches pitches_;
+  i64 patch_elements_;
+  std::vector<int> offsets_;
+  i64 patch_at_ = 0;
+  i64 sums_at_ = 0;
+  i64 rows_at_ = 0;
+  i64 panel_at_ = 0;
+};
+
+double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Blocking& b, const Patch& patch,
+                 int threads) {
+  const double inputs = kernels.pairs ? p.in_channels() / 2.0 : p.in_channels();
+  const double chunks = std::ceil(inputs / b.chunk);
+  const double vectors = ceil_div(b.range, kernels.lanes);
+  const double panels = ceil_div(b.range, kernels.panel);
+  double phases = 1;
+  double rows = 1;  // In a phase.
+  for (int i = 0; i < 4; ++i) {
+    phases *= lesser<i64>(patch.axis(i).phases(), b.pixels.box[i]);
+    rows *= ceil_div(b.pixels.box[i], patch.axis(i).output_step());
+  }
+  const double depth =
+      inputs * p.taps() * phases / (patch.axis(1).phases() * patch.axis(2).phases() * patch.axis(3).phases());
+  const double tiles = std::ceil(rows / kernels.tile_rows) * panels;
+  // A step of a tile takes at least the latency of a multiply-add.
+  const double products = depth * greater(rows * vectors * cost::kMultiplyAdd, tiles * 4.5);
+  const double calls = tiles * phases * chunks * std::ceil(depth / phases / chunks / kMostSteps) * cost::kCall;
+  const double vector_bytes = kernels.lanes * static_cast<double>(size_of(sum_type(p.dtype())));
+  const double weights = depth * vectors * (packs_ahead(p, b) ? vector_bytes * cost::kStreamedByte : cost::kTranspose);
+  // Short pieces of rows are read more slowly.
+  const double staging = patch.volume() * (inputs / kernels.lanes * cost::stage(p) + (chunks - 1) * 10 + 2) /
+                         (chunks > 1 ? 1 : lesser<double>(b.ranges(), b.rounds(threads)));
+  const double across = p.y.strides[ConvProblem::kChannel] == 1 ? b.range : b.pixels.box_volume();
+  const double finishing = b.pixels.box_volume() * vectors * (cost::kCopy + cost::kCall * kernels.lanes / across);
+  return b.rounds(threads) * (products + calls + weights + staging + finishing + cost::kTask * phases);
+}
+
+Blocking plan(const ConvProblem& p, int threads) {
+  const ProductKernels kernels = kernels_for(p);
+  const auto word = static_cast<i64>(size_of(sum_type(p.dtype())));
+  const i64 inputs = p.in_channels() / (kernels.pairs ? 2 : 1);
+  const i64 narrowest = lesser<i64>(kernels.panel, round_up(p.out_channels(), kernels.lanes));
+  Blocking best;
+  i64 last_volume = 0;
+  for (i64 pixels = 3 << 10; pixels > 0; pixels /= 2) {
+    Blocking b{.pixels = pixel_grid(p, pixels, 256), .groups = p.groups(), .channels = p.out_channels()};
+    const i64 volume = b.pixels.box_volume();
+    if (std::exchange(last_volume, volume) == volume || volume * narrowest * word > kSumBytes) continue;
+    const Patch patch(p, b.pixels.box);
+    const auto fitting = static_cast<i64>(kPatchBytes / (patch.volume() * word));
+    if (fitting == 0 && volume > 1) continue;
+    const i64 most = lesser(fitting, kMostDepth / p.taps());
+    b.chunk = most >= inputs ? inputs : even_piece(inputs, most, most >= 16 ? 16 : 1);
+    const double before = best.cycles;
+    for (i64 range = kSumBytes / (volume * word);; range = b.range / 2) {
+      b.range = lesser(even_piece(b.channels, range, kernels.panel), b.channels);
+      b.cycles = cycles_of(p, kernels, b, patch, threads);
+      if (b.cycles < best.cycles) best = b;
+      if (b.range <= kernels.panel || b.tasks() >= 16 * threads) break;
+    }
+    if (best.cycles == before && b.pixels.count() >= 16 * threads && b.chunk == inputs) break;
+  }
+  return best;
+}
+
+std::unique_ptr<ConvMethod> make(const ConvProblem& p, const Blocking& blocking) {
+  return std::make_unique<Direct>(p, blocking, kernels_for(p), packs_ahead(p, blocking));
+}
+
+}  // namespace
+
+const ConvAlgorithm kDirect{.plan = plan, .make = make};
+
+std::unique_ptr<ConvMethod> make_unpacked_direct(const ConvProblem& problem, const Blocking& blocking) {
+  return std::make_unique<Direct>(problem, blocking, product_kernels(problem.dtype(), false), false);
+}
+
+}  // namespace fusium::cpu

@@ -1,0 +1,127 @@
+// The ways to compute a convolution's sums. Each says what it would cost, and the cheapest is run by one loop, which
+// also packs the weights and applies the post-ops.
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <string>
+
+#include "core/engine.hpp"
+#include "cpu/epilogue.hpp"
+#include "cpu/product_kernels.hpp"
+
+namespace fusium::cpu {
+
+/// A task is a box of pixels, a group, and a range of that group's output channels, the last running fastest.
+struct Blocking {
+  PixelGrid pixels{};
+  i64 groups = 1;
+  i64 channels = 1;  ///< In a group.
+  i64 range = 1;
+  i64 chunk = 1;  ///< The input channels in a patch.
+  /// What the whole is expected to take. Infinite if the method cannot run the problem.
+  double cycles = std::numeric_limits<double>::infinity();
+
+  [[nodiscard]] i64 ranges() const { return ceil_div(channels, range); }
+  [[nodiscard]] i64 tasks() const { return pixels.count() * groups * ranges(); }
+  /// The tasks of the busiest thread.
+  [[nodiscard]] double rounds(int threads) const { return static_cast<double>(ceil_div(tasks(), threads)); }
+};
+
+struct ConvTask {
+  PixelBox box;
+  i64 group;
+  i64 channel;  ///< The first, within the group.
+  i64 channels;
+  bool same_box;    ///< As in this thread's last task, whose scratch is as it left it.
+  bool same_input;  ///< The box and the group.
+  Elements x;
+  Elements weight;
+  Elements packed;  ///< Null if the weight is not packed ahead.
+  std::byte* scratch;
+};
+
+/// Lays out a thread's scratch.
+class ScratchLayout {
+ public:
+  /// Returns the offset. A spare cache line follows, which a load of a whole vector may reach into.
+  i64 reserve(i64 count, std::size_t size) {
+    const i64 offset = bytes_;
+    bytes_ += round_up(count * static_cast<i64>(size), 64) + 64;
+    return offset;
+  }
+  [[nodiscard]] i64 bytes() const { return bytes_; }
+
+ private:
+  i64 bytes_ = 0;
+};
+
+/// A weight's packed form, of the sum type.
+struct Packing {
+  std::string format;
+  i64 pieces = 0;  ///< None if the weight is read where it is.
+  i64 elements = 0;
+};
+
+class ConvMethod {
+ public:
+  virtual ~ConvMethod() = default;
+  /// Packs one piece. `packed` is the start of the whole form.
+  virtual void pack(i64 piece, Elements weight, Elements packed) const = 0;
+  /// Leaves the sums in the task's scratch, and sets `values` and `strides` to them.
+  virtual void compute(const ConvTask& task, Block& sums) const = 0;
+
+  Packing packing;
+  ScratchLayout scratch;
+};
+
+struct ConvAlgorithm {
+  Blocking (*plan)(const ConvProblem& problem, int threads);
+  std::unique_ptr<ConvMethod> (*make)(const ConvProblem& problem, const Blocking& blocking);
+};
+
+template <class Method>
+std::unique_ptr<ConvMethod> make_method(const ConvProblem& problem, const Blocking& blocking) {
+  return std::make_unique<Method>(problem, blocking);
+}
+
+extern const ConvAlgorithm kDirect;
+extern const ConvAlgorithm kWinograd;
+extern const ConvAlgorithm kChannelLanes;
+extern const ConvAlgorithm kPixelLanes;
+extern const ConvAlgorithm kFewRows;
+
+/// The step that runs a blocking of `algorithm`'s.
+std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm& algorithm, const Blocking& blocking,
+                                int threads);
+
+/// The direct method, packing each panel as it comes to it.
+std::unique_ptr<ConvMethod> make_unpacked_direct(const ConvProblem& problem, const Blocking& blocking);
+
+/// The cost model, in cycles of one core.
+namespace cost {
+constexpr double kMultiplyAdd = 0.5;    ///< Of a vector.
+constexpr double kCopy = 2;             ///< A vector, from L2 or beyond.
+constexpr double kTranspose = 4;        ///< The same, turned on its way.
+constexpr double kStreamedByte = 0.03;  ///< Of weights that are fetched ahead while others are used.
+constexpr double kMemoryByte = 0.3;     ///< When the core has nothing else to do.
+constexpr double kCall = 40;            ///< Of a kernel.
+constexpr double kTask = 600;
+
+/// Staging a vector's worth of x, with channels across the lanes.
+inline double stage(const ConvProblem& p) { return p.x.strides[ConvProblem::kChannel] == 1 ? kCopy : kTranspose; }
+}  // namespace cost
+
+/// Boxes of about `pixels` outputs, as wide as `widest` allows. Where they cut an axis, they do so at multiples of
+/// `unit`.
+PixelGrid pixel_grid(const ConvProblem& problem, i64 pixels, i64 widest, const Pixels& unit = {1, 1, 1, 1});
+
+/// An odd number of cache lines if it is more than one, so that a column uses every set of L1.
+constexpr i64 staggered(i64 elements) { return elements <= 16 ? elements : (ceil_div(elements, 16) | 1) * 16; }
+
+inline void set_sums(Block& block, Elements values, const Pixels& strides, i64 channel_stride) {
+  block.values = values;
+  block.strides = {strides[0], strides[1], strides[2], strides[3], channel_stride};
+}
+
+}  // namespace fusium::cpu

@@ -1,0 +1,155 @@
+#include "cpu/copy.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/copy.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/microkernel-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace fusium::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+struct PlainSource {
+  const T* data;
+
+  [[nodiscard]] HWY_INLINE Vec whole(i64 offset) const { return load(data + offset); }
+  [[nodiscard]] HWY_INLINE Vec part(i64 offset, i64 stride, int count) const {
+    if (stride == 1) return load_first(data + offset, count);
+    // The second load starts one element early, so that it ends on the last one wanted.
+    if (stride == 2 && count == kLanes)
+      return hn::ConcatEven(kF, hn::DupOdd(whole(offset + kLanes - 1)), whole(offset));
+    return load(data + offset, stride, count);
+  }
+};
+
+struct PairSource {
+  PlainSource<bf16> halves;
+  i64 partner;
+
+  [[nodiscard]] HWY_INLINE Vec whole(i64 offset) const {
+    return make_pairs(halves.whole(offset), halves.whole(offset + partner));
+  }
+  [[nodiscard]] HWY_INLINE Vec part(i64 offset, i64 stride, int count) const {
+    if (partner == 1 && stride == 2) {
+      return hn::BitCast(kF, hn::LoadN(hn::Repartition<bf16, Floats>(), halves.data + offset, 2 * count));
+    }
+    return make_pairs(halves.part(offset, stride, count), halves.part(offset + partner, stride, count));
+  }
+};
+
+/// Calls body(first) for vectors that cover `count` elements, at least kLanes. The last overlaps the one before it.
+template <class Body>
+HWY_INLINE void for_each_vector(int count, const Body& body) {
+#pragma GCC unroll 2
+  for (int first = 0; first < count - kLanes; first += kLanes) body(first);
+  body(count - kLanes);
+}
+
+template <class Source, class T>
+void copy_transposing(Source source, i64 down, i64 across, T* target, i64 pitch, int rows, int columns) {
+  for (int next = 0; next < rows; next += kLanes) {
+    const int row = greater(lesser(next, rows - kLanes), 0);
+    for (int first = 0; first < columns; first += kLanes) {
+      const int column = lesser(first, columns - kLanes);
+      const i64 offset = row * down + column * across;
+      T* const corner = target + row * pitch + column;
+      if (down == 1 && rows >= kLanes) {
+        Vec square[kLanes];
+        FUSIUM_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = source.whole(offset + i * across);
+        transpose(square);
+        FUSIUM_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(square[i], corner + i * pitch);
+      } else {
+        const int count = lesser(rows, kLanes);
+        Vec square[kLanes];
+#pragma GCC unroll 1
+        for (int i = 0; i < kLanes; ++i) square[i] = source.part(offset + i * across, down, count);
+        transpose(square);
+        for (int i = 0; i < count; ++i) store(square[i], corner + i * pitch);
+      }
+    }
+  }
+}
+
+template <class T>
+void copy_singly(const Matrix& from, const Matrix& to, int rows, int columns) {
+  if (rows > columns) return copy_singly<T>(from.transposed(), to.transposed(), columns, rows);
+  for (int row = 0; row < rows; ++row) {
+    const T* const source = from.start.as<T>() + row * from.row_stride;
+    T* const target = to.start.as<T>() + row * to.row_stride;
+#pragma GCC unroll 4
+    for (int i = 0; i < columns; ++i) target[i * to.column_stride] = source[i * from.column_stride];
+  }
+}
+
+template <class T, class Source>
+void copy_from(Source source, const Matrix& from, const Matrix& to, int rows, int columns) {
+  const i64 down = from.row_stride;
+  const i64 across = from.column_stride;
+  const i64 pitch = to.row_stride;
+  T* target = to.start.as<T>();
+  const bool vectors = to.column_stride == 1 && columns >= kLanes;
+  if (vectors && across == 1) {
+    for (i64 row = 0; row < rows; ++row, target += pitch) {
+      for_each_vector(columns, [&](int i) FUSIUM_LAMBDA { store(source.whole(row * down + i), target + i); });
+    }
+  } else if (vectors && across == 2) {
+    for (i64 row = 0; row < rows; ++row, target += pitch) {
+      for_each_vector(columns,
+                      [&](i64 i) FUSIUM_LAMBDA { store(source.part(row * down + 2 * i, 2, kLanes), target + i); });
+    }
+  } else if (vectors && (down == 1 || down == 2) && rows > 2) {
+    copy_transposing(source, down, across, target, pitch, rows, columns);
+  } else if (from.start.dtype == to.start.dtype) {
+    copy_singly<float>(from, to, rows, columns);
+  } else {
+    for (i64 row = 0; row < rows; ++row, target += pitch) {
+      for (int i = 0; i < columns; i += kLanes) {
+        const int count = lesser(columns - i, kLanes);
+        store(source.part(row * down + i * across, across, count), target + i * to.column_stride, to.column_stride,
+              count);
+      }
+    }
+  }
+}
+
+void copy_plain(const Matrix& from, const Matrix& to, int rows, int columns) {
+  if (from.start.dtype == DType::f64) return copy_singly<double>(from, to, rows, columns);
+  if (to.start.dtype == DType::f32) {
+    with_element_type(from.start.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
+      copy_from<float>(PlainSource<T>{from.start.as<T>()}, from, to, rows, columns);
+    });
+  } else {
+    with_element_type(to.start.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
+      copy_from<T>(PlainSource<float>{from.start.as<float>()}, from, to, rows, columns);
+    });
+  }
+}
+
+void copy_paired(const Matrix& from, i64 partner, const Matrix& to, int rows, int columns) {
+  if constexpr (kHasPairs) copy_from<float>(PairSource{{from.start.as<bf16>()}, partner}, from, to, rows, columns);
+}
+
+}  // namespace
+}  // namespace fusium::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace fusium::cpu {
+
+HWY_EXPORT(copy_plain);
+HWY_EXPORT(copy_paired);
+
+void copy(const Matrix& from, const Matrix& to, int rows, int columns) {
+  HWY_DYNAMIC_DISPATCH(copy_plain)(from, to, rows, columns);
+}
+
+void copy_pairs(const Matrix& from, i64 partner, const Matrix& to, int rows, int columns) {
+  HWY_DYNAMIC_DISPATCH(copy_paired)(from, partner, to, rows, columns);
+}
+
+}  // namespace fusium::cpu
+#endif

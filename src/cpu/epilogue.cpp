@@ -1,0 +1,115 @@
+#include "cpu/epilogue.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace fusium::cpu {
+
+/// What stays the same from one strip of a block to the next.
+struct Epilogue::Walk {
+  const Block& block;
+  std::byte* y;
+  std::span<std::byte* const> others;
+  int row_dimension;
+  int column_dimension;
+};
+
+Epilogue::Epilogue(const TensorDesc& y, PostChain post)
+    : y_(y), post_(std::move(post)), kernels_(post_kernels(sum_type(y.dtype))) {
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::sort(order_, {}, [&](int d) { return std::pair(y.shape[d] == 1, y.strides[d]); });
+}
+
+/// The first two are a strip's columns and rows. Dimensions that follow each other in every tensor become one.
+std::array<Epilogue::Loop, 5> Epilogue::loops_for(const Block& block) const {
+  std::array<Loop, 5> loops{};
+  loops.fill({.dimension = order_[0], .size = 1});
+  int count = 0;
+  for (const int d : order_) {
+    if (block.size[d] == 1) continue;
+    Loop& last = loops[greater(count - 1, 0)];
+    const auto follows = [&](const auto& strides) { return strides[d] == strides[last.dimension] * last.size; };
+    const auto operand_follows = [&](const PostStep& step) {
+      return !is_binary(step.kind) || follows(step.other.strides);
+    };
+    if (count > 0 && follows(block.strides) && follows(y_.strides) && std::ranges::all_of(post_, operand_follows)) {
+      last.size *= block.size[d];
+    } else {
+      loops[count++] = {.dimension = d, .size = block.size[d]};
+    }
+  }
+  for (int i = 2; i < count; ++i) {
+    if (block.strides[loops[i].dimension] == 1) std::swap(loops[1], loops[i]);
+  }
+  return loops;
+}
+
+void Epilogue::run(const Block& block, std::byte* y, std::span<std::byte* const> others, std::byte* scratch) const {
+  const auto loops = loops_for(block);
+  const auto [across, columns] = loops[0];
+  const auto [down, rows] = loops[1];
+  const Walk walk{.block = block, .y = y, .others = others, .row_dimension = down, .column_dimension = across};
+
+  // A transposition goes by squares of vectors, so it needs as many rows as a vector has lanes.
+  const bool transposes = rows > 1 && block.strides[across] > 1;
+  const i64 widest = transposes ? kStripElements / kernels_.lanes : kStripElements;
+  const auto pitch = static_cast<int>(
+      round_up(columns <= widest ? columns : ceil_div(columns, ceil_div(columns, widest)), kernels_.lanes));
+  const int fitting = kStripElements / pitch;
+  const int height = transposes ? fitting / kernels_.lanes * kernels_.lanes : fitting;
+
+  for (i64 outer = 0; outer < loops[2].size * loops[3].size * loops[4].size; ++outer) {
+    Extents corner{};
+    i64 rest = outer;
+    for (int i = 2; rest > 0; rest /= loops[i++].size) corner[loops[i].dimension] += rest % loops[i].size;
+    for (i64 row = 0; row < rows; row += height) {
+      for (i64 column = 0; column < columns; column += pitch) {
+        Extents position = corner;
+        position[down] += row;
+        position[across] += column;
+        finish(walk, position,
+               {.start = {scratch, sum_type(y_.dtype)},
+                .rows = static_cast<int>(lesser(rows - row, height)),
+                .columns = static_cast<int>(lesser(columns - column, pitch)),
+                .pitch = pitch});
+      }
+    }
+  }
+}
+
+void Epilogue::finish(const Walk& walk, const Extents& position, const Strip& strip) const {
+  const auto matrix_of = [&](Elements start, const auto& strides, const Extents& origin) {
+    i64 offset = 0;
+    for (int d = 0; d < 5; ++d) offset += (origin[d] + position[d]) * strides[d];
+    return Matrix{start + offset, strides[walk.row_dimension], strides[walk.column_dimension]};
+  };
+  Matrix x = matrix_of(walk.block.values, walk.block.strides, {});
+  const auto copy_to = [&](const Matrix& from, const Matrix& to) {
+    copy(from, to, strip.rows, strip.columns);
+    return to;
+  };
+  if (x.start.dtype != strip.start.dtype) x = copy_to(x, strip.matrix());
+
+  for (std::size_t i = 0; i < post_.size(); ++i) {
+    const PostStep& step = post_[i];
+    const bool binary = is_binary(step.kind);
+    if (x.start.data != strip.start.data && (!binary || x.column_stride != 1)) x = copy_to(x, strip.matrix());
+    Matrix other{};
+    if (binary) {
+      other = matrix_of({walk.others[i], step.other.dtype}, step.other.strides, walk.block.origin);
+      if (other.start.dtype != strip.start.dtype || other.column_stride > 1) {
+        // What is broadcast is converted once, and stays broadcast.
+        const Matrix converted{strip.start + (kStripElements + kStripSlack), other.row_stride == 0 ? 0 : strip.pitch,
+                               other.column_stride == 0 ? 0 : 1};
+        copy(other, converted, other.row_stride == 0 ? 1 : strip.rows, other.column_stride == 0 ? 1 : strip.columns);
+        other = converted;
+      }
+    }
+    kernels_.apply(step, strip, x, other);
+    x = strip.matrix();
+  }
+  copy_to(x, matrix_of({walk.y, y_.dtype}, y_.strides, walk.block.origin));
+}
+
+}  // namespace fusium::cpu

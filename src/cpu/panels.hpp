@@ -1,0 +1,43 @@
+// Weights as the kernels read them. A panel is some output channels side by side; its rows go by phase, then by input
+// channel, then by tap, so that any range of input channels is one piece of memory and the form suits any blocking.
+#pragma once
+
+#include <string>
+
+#include "cpu/patch.hpp"
+
+namespace fusium::cpu {
+
+class PanelPacker {
+ public:
+  /// With `pairs`, an input channel here is two of the problem's.
+  PanelPacker(const ConvProblem& problem, const Patch& patch, bool pairs);
+
+  /// Output channels count through all groups. Lanes past `outputs` become zero.
+  struct Panel {
+    i64 first_output;
+    i64 outputs;
+    i64 width;
+  };
+
+  /// Packs some input channels of one phase.
+  void pack(Elements weight, const Panel& panel, const Phase& phase, i64 first_input, i64 inputs,
+            Elements target) const;
+  /// Packs all depth() rows.
+  void pack(Elements weight, const Panel& panel, Elements target) const;
+
+  [[nodiscard]] const Taps& taps() const { return taps_; }
+  [[nodiscard]] i64 inputs() const { return inputs_; }
+  [[nodiscard]] i64 depth() const { return inputs_ * std::ssize(taps_.list); }
+  /// Names a form that is made of such panels.
+  [[nodiscard]] std::string format(std::string_view name, i64 width, i64 lanes) const;
+
+ private:
+  TensorDesc weight_;
+  Taps taps_;
+  std::array<int, 3> phases_;
+  bool pairs_;
+  i64 inputs_;
+};
+
+}  // namespace fusium::cpu

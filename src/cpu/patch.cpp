@@ -1,0 +1,203 @@
+#include "cpu/patch.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+namespace fusium::cpu {
+namespace {
+
+/// Rounds up, negative values too.
+i64 divide_up(i64 value, i64 divisor) {
+  if (divisor == 1) return value;
+  return value > 0 ? ceil_div(value, divisor) : value / divisor;
+}
+
+/// Calls body(index) for each index below `counts`, the last dimension fastest.
+template <class Body>
+void for_each_index(const Pixels& counts, const Body& body) {
+  for (i64 n = 0; n < counts[0]; ++n) {
+    for (i64 d = 0; d < counts[1]; ++d) {
+      for (i64 h = 0; h < counts[2]; ++h) {
+        for (i64 w = 0; w < counts[3]; ++w) body(Pixels{n, d, h, w});
+      }
+    }
+  }
+}
+
+template <class Value>
+Pixels per_axis(const Value& value) {
+  return {value(0), value(1), value(2), value(3)};
+}
+
+i64 dot(const Pixels& a, const Pixels& b) { return std::inner_product(a.begin(), a.end(), b.begin(), i64{0}); }
+
+}  // namespace
+
+PatchAxis::PatchAxis(const ConvAxis& axis, bool transposed, i64 outputs) : axis(axis), transposed(transposed) {
+  const int common = std::gcd(axis.stride, axis.dilation);
+  period = axis.stride / common;
+  const i64 reach = axis.taps - 1;
+  segments = transposed ? 1 : lesser(period, axis.taps);
+  length = transposed ? (outputs - 1 + reach * axis.dilation) / axis.stride + 1
+                      : outputs + reach / period * (axis.dilation / common);
+  if (const i64 own = ceil_div(outputs, output_step()); axis.taps * own < segments * length) {
+    segments = axis.taps;
+    length = own;
+  }
+}
+
+i64 PatchAxis::first_input(i64 origin, i64 tap) const {
+  if (transposed) return divide_up(origin + axis.before - tap * axis.dilation, axis.stride);
+  return axis.source(static_cast<int>(origin), static_cast<int>(tap));
+}
+
+i64 PatchAxis::segment_start(i64 origin, i64 segment) const {
+  return first_input(origin, transposed && segments == 1 ? axis.taps - 1 : segment);
+}
+
+Patch::Patch(const ConvProblem& p, const Pixels& box)
+    : axes_{PatchAxis({.in = p.batch(), .out = p.batch()}, false, box[0]), PatchAxis(p.axes[0], p.transposed, box[1]),
+            PatchAxis(p.axes[1], p.transposed, box[2]), PatchAxis(p.axes[2], p.transposed, box[3])} {
+  std::ranges::copy(p.x.strides, x_strides_.begin());
+}
+
+double Patch::volume() const {
+  double product = 1;
+  for (const PatchAxis& axis : axes_) product *= static_cast<double>(axis.segments * axis.length);
+  return product;
+}
+
+Pixels Patch::strides() const {
+  return dense_strides(per_axis([&](int i) { return axes_[i].length; }), 1);
+}
+
+bool Patch::has_gaps() const {
+  return std::ranges::any_of(axes_, [](const PatchAxis& axis) { return axis.phases() < axis.output_step(); });
+}
+
+i64 Patch::pixel_of(const Pixels& origin, const std::array<int, 4>& tap) const {
+  i64 segments = 0;
+  i64 within = 0;
+  i64 segment_pixels = 1;
+  for (int i = 0; i < 4; ++i) {
+    const PatchAxis& axis = axes_[i];
+    const int segment = tap[i] % static_cast<int>(axis.segments);
+    segments = segments * axis.segments + segment;
+    within = within * axis.length +
+             divide_up(axis.first_input(origin[i], tap[i]) - axis.segment_start(origin[i], segment), axis.input_step());
+    segment_pixels *= axis.length;
+  }
+  return segments * segment_pixels + within;
+}
+
+Taps Patch::taps(const TensorDesc& weight) const {
+  Taps taps;
+  for_each_index(per_axis([&](int i) { return i64{axes_[i].phases()}; }), [&](const Pixels& first) {
+    Phase phase{.first_tap = {}, .begin = static_cast<int>(taps.list.size()), .count = 0};
+    std::ranges::copy(first, phase.first_tap.begin());
+    const i64 start = pixel_of({}, phase.first_tap);
+    for_each_index(per_axis([&](int i) { return ceil_div(axes_[i].axis.taps - first[i], axes_[i].tap_step()); }),
+                   [&](const Pixels& index) {
+                     std::array<int, 4> tap{};
+                     i64 offset = 0;
+                     for (int i = 1; i < 4; ++i) {
+                       tap[i] = static_cast<int>(first[i] + index[i] * axes_[i].tap_step());
+                       offset += tap[i] * weight.strides[i + 1];
+                     }
+                     taps.list.push_back({.weight = offset, .pixel = pixel_of({}, tap) - start});
+                     ++phase.count;
+                   });
+    taps.phases.push_back(phase);
+  });
+  return taps;
+}
+
+void Patch::clear(const PixelBox& box, Elements target, i64 elements) const {
+  for (int i = 1; i < 4; ++i) {
+    const PatchAxis& axis = axes_[i];
+    const auto [low, high] =
+        std::minmax({axis.segment_start(box.origin[i], 0), axis.segment_start(box.origin[i], axis.segments - 1)});
+    if (low < 0 || high + (axis.length - 1) * axis.input_step() >= axis.axis.in) {
+      std::memset(target.data, 0, elements * size_of(target.dtype));
+      return;
+    }
+  }
+}
+
+void Patch::stage(const PixelBox& box, Elements x, i64 channels, bool pairs, Elements target, Pitches pitches) const {
+  const Pixels within = strides();
+  const Pixels from = per_axis([&](int i) { return x_strides_[i] * axes_[i].input_step(); });
+  const Pixels to = per_axis([&](int i) { return within[i] * pitches.pixel; });
+  const i64 channel_stride = x_strides_[ConvProblem::kChannel];
+  for_each_index(per_axis([&](int i) { return axes_[i].segments; }), [&](const Pixels& segment) {
+    Elements source = x;
+    Elements corner = target;
+    target = target + to[0] * axes_[0].length;
+    Pixels counts{};
+    for (int i = 0; i < 4; ++i) {
+      const PatchAxis& axis = axes_[i];
+      const i64 start = axis.segment_start(box.origin[i], segment[i]);
+      const i64 skipped = greater(divide_up(-start, axis.input_step()), 0);
+      counts[i] = lesser(divide_up(axis.axis.in - start, axis.input_step()), axis.length) - skipped;
+      if (counts[i] <= 0) return;
+      source = source + (start * x_strides_[i] + skipped * from[i]);
+      corner = corner + skipped * to[i];
+    }
+    const auto height = static_cast<int>(counts[2]);
+    const auto width = static_cast<int>(counts[3]);
+    if (pitches.channel != 1) {
+      for_each_index({channels, counts[0], counts[1], 1}, [&](const Pixels& at) {
+        copy({source + dot(at, {channel_stride, from[0], from[1], 0}), from[2], from[3]},
+             {corner + dot(at, {pitches.channel, to[0], to[1], 0}), to[2], to[3]}, height, width);
+      });
+      return;
+    }
+    for_each_index({counts[0], counts[1], counts[2], 1}, [&](const Pixels& at) {
+      const Matrix row{source + dot(at, from), from[3], channel_stride * (pairs ? 2 : 1)};
+      const Matrix staged{corner + dot(at, to), to[3], 1};
+      if (pairs) return copy_pairs(row, channel_stride, staged, width, static_cast<int>(channels));
+      copy(row, staged, width, static_cast<int>(channels));
+    });
+  });
+}
+
+Patch::Outputs Patch::outputs(const PixelBox& box, const Phase& phase) const {
+  Outputs result{.first = {}, .count = box.size, .pixel = 0};
+  if (!axes_[1].transposed) return result;
+  for (int i = 1; i < 4; ++i) {
+    const PatchAxis& axis = axes_[i];
+    const i64 input = axis.first_input(box.origin[i], phase.first_tap[i]);
+    result.first[i] = axis.axis.source(0, phase.first_tap[i]) + input * axis.axis.stride - box.origin[i];
+    result.count[i] = divide_up(box.size[i] - result.first[i], axis.axis.stride);
+  }
+  result.pixel = pixel_of(box.origin, phase.first_tap);
+  return result;
+}
+
+int Patch::list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_strides, Row* rows) const {
+  const Pixels within = strides();
+  const Pixels steps = per_axis([&](int i) { return sum_strides[i] * axes_[i].output_step(); });
+  const i64 first_sum = dot(outputs.first, sum_strides);
+  int count = 0;
+  for_each_index(outputs.count, [&](const Pixels& at) {
+    rows[count++] = {.x = static_cast<int>((outputs.pixel + dot(at, within)) * pixel_pitch),
+                     .sum = static_cast<int>(first_sum + dot(at, steps))};
+  });
+  return count;
+}
+
+std::vector<int> tap_offsets(const Taps& taps, i64 channels, Pitches pitches) {
+  std::vector<int> offsets;
+  offsets.reserve(taps.list.size() * channels);
+  for (const Phase& phase : taps.phases) {
+    for (i64 channel = 0; channel < channels; ++channel) {
+      for (const Tap& tap : std::span(taps.list).subspan(phase.begin, phase.count)) {
+        offsets.push_back(static_cast<int>(tap.pixel * pitches.pixel + channel * pitches.channel));
+      }
+    }
+  }
+  return offsets;
+}
+
+}  // namespace fusium::cpu
