@@ -13,9 +13,9 @@ namespace {
 
 constexpr i64 kPatchBytes = 224 << 10;
 constexpr i64 kSumBytes = 160 << 10;
-/// The steps that are summed in registers: 16 KB of AVX2's weights. Starting again from zero also keeps long sums
+/// The steps that are summed in registers: 24 KB of AVX2's weights. Starting again from zero also keeps long sums
 /// accurate.
-constexpr i64 kMostSteps = 256;
+constexpr i64 kMostSteps = 384;
 /// Bounds the table of offsets, and a panel that is packed on the way.
 constexpr i64 kMostDepth = 2304;
 /// With no more boxes than this, packing a panel for each into L1 is cheaper than a trip of all weights through memory.
@@ -111,7 +111,7 @@ class Direct final : public ConvMethod {
   void multiply(const ConvTask& task, const Phase& phase, i64 input, const Product& whole) const {
     const i64 inputs = lesser(chunk_, packer_.inputs() - input);
     const i64 depth = inputs * phase.count;
-    const i64 steps = even_piece(depth, kMostSteps, 4);
+    const i64 steps = even_piece(depth, kMostSteps);
     const i64 first_row = phase.begin * packer_.inputs() + input * phase.count;
     for (i64 channel = 0; channel < task.channels; channel += kernels_.panel) {
       const PanelPacker::Panel panel = panel_at(task.group, task.channel + channel);

@@ -158,7 +158,7 @@ class Winograd final : public ConvMethod {
     }
 
     const Points products{floats(task, products_at_), staggered(count * panel.width), panel.width};
-    const i64 most = even_piece(depth_, kMostSteps, 4);
+    const i64 most = even_piece(depth_, kMostSteps);
     for (int point = 0; point < kWinogradPoints; ++point) {
       for (i64 step = 0; step < depth_; step += most) {
         const i64 steps = lesser(most, depth_ - step);

@@ -43,22 +43,14 @@ HWY_NOINLINE void multiply_tile(const Product& p, const Row* rows, bool add, con
   }
   Tile<kRows, kVectors, kKind, Real> tile;
   const Real* weights = p.weights.as<Real>();
-  const int* offset = p.offsets;
-  const auto step = [&](int ahead) FUSIUM_LAMBDA {
-    const i64 at = offset[ahead];
-    tile.add_step([&](int row) FUSIUM_LAMBDA { return x[row][at]; }, weights + ahead * kWidth);
-  };
-  // Small tiles come only at the edges, and are not worth the code.
-  if constexpr (kRows > 3) {
-    for (const int* const end = offset + (p.steps & -4); offset != end; offset += 4, weights += 4 * kWidth) {
-      __builtin_prefetch(next, 0, 2);
-      next += next_step;
-      FUSIUM_UNROLL
-      for (int ahead = 0; ahead < 4; ++ahead) step(ahead);
-    }
-  }
+  const int* const end = p.offsets + p.steps;
+  // Unrolled by GCC, the loop moves sums between registers and runs a fifth slower.
 #pragma GCC unroll 1
-  for (const int* const end = p.offsets + p.steps; offset != end; ++offset, weights += kWidth) step(0);
+  for (const int* offset = p.offsets; offset != end; ++offset, weights += kWidth, next += next_step) {
+    const i64 at = *offset;
+    __builtin_prefetch(next, 0, 2);
+    tile.add_step([&](int row) FUSIUM_LAMBDA { return x[row][at]; }, weights);
+  }
 
   Real* sums[kRows];
   FUSIUM_UNROLL
@@ -77,10 +69,9 @@ void multiply(const Product& p, int vectors, bool add, const std::byte* next) {
   static constexpr auto kTiles = table_of<kTileVectors>([]<int kVectors>() {
     return table_of<kTileRows>([]<int kRows>() { return &multiply_tile<Real, kKind, kRows, kVectors>; });
   });
-  // The tiles share the fetching, each at most a line in four steps.
-  const int next_step =
-      lesser(ceil_div(4 * vectors * kLanes * int{sizeof(float)}, ceil_div(p.row_count, kTileRows)), 64);
-  for (int row = 0; row < p.row_count; next += p.steps / 4 * next_step) {
+  // The tiles share the fetching, each at most a line in a step.
+  const int next_step = lesser(ceil_div(vectors * kLanes * int{sizeof(float)}, ceil_div(p.row_count, kTileRows)), 64);
+  for (int row = 0; row < p.row_count; next += p.steps * next_step) {
     const int rows = next_tile<kTileRows>(p.row_count - row);
     kTiles[vectors - 1][rows - 1](p, p.rows + row, add, next, next_step);
     row += rows;
