@@ -25,6 +25,7 @@ struct Arguments {
   std::span<std::byte* const> operands;  ///< In the order of the problem's Operand enum; null where absent.
   std::byte* workspace = nullptr;        ///< Aligned to kWorkspaceAlignment.
   Stream stream = nullptr;
+  std::byte* packed_weight = nullptr;  ///< For a GPU program's launches, where that program has packed the weight.
 };
 
 /// A problem made ready to run. It never changes, so threads may share it.

@@ -23,7 +23,8 @@ class Sm90 final : public GpuEngine {
     return std::visit([&](const auto& p) { return sm90::check(p); }, problem);
   }
   [[nodiscard]] Program plan(const Problem& problem, const GpuInfo& gpu) const override {
-    return std::visit([&](const auto& p) { return sm90::plan(p, gpu); }, problem);
+    if (const auto* attention = std::get_if<SdpaProblem>(&problem)) return sm90::plan(*attention, gpu);
+    return sm90::plan(std::get<ConvProblem>(problem), gpu);
   }
 };
 

@@ -28,8 +28,18 @@ struct Launch {
   std::function<void(const Arguments&, void* params)> write_params;
 };
 
+/// A weight's packed form, which the program's first launches write.
+struct Packing {
+  ConvProblem problem;
+  std::string format;
+  std::size_t bytes;
+  std::size_t launches;
+  std::size_t offset;  ///< In the workspace, unless the weight is a constant.
+};
+
 struct Program {
   std::vector<Launch> launches;
+  std::optional<Packing> packing;
   std::size_t workspace_size = 0;
 
   /// `make_params` maps one run's Arguments to the kernel's Params.
@@ -40,6 +50,12 @@ struct Program {
     launches.push_back({std::move(kernel), grid, [=](const Arguments& arguments, void* params) {
                           new (params) Params(make_params(arguments));
                         }});
+  }
+
+  /// Says that the launches so far pack the weight into Arguments::packed_weight. A constant is packed once, when the
+  /// program is loaded, and any other weight on every run.
+  void end_packing(const ConvProblem& problem, std::string format, std::size_t bytes) {
+    packing = {problem, std::move(format), bytes, launches.size(), problem.constant ? 0 : reserve(bytes)};
   }
 
   /// Sets `bytes` of the workspace aside, and returns their offset.

@@ -15,6 +15,17 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool kFirst, class A, class B>
+struct Selection : Identity<A> {};
+template <class A, class B>
+struct Selection<false, A, B> : Identity<B> {};
+template <bool kFirst, class A, class B>
+using Select = typename Selection<kFirst, A, B>::Type;
+
+/// What sums of T are kept in.
+template <class T>
+using Accumulator = Select<kSame<T, f64>, f64, f32>;
+
 /// Two numbers rounded to a 16-bit type, the first in the low half.
 template <class T>
 FUSIUM_DEVICE u32 pack(float first, float second) {
@@ -26,6 +37,26 @@ FUSIUM_DEVICE u32 pack(float first, float second) {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   }
   return pair;
+}
+
+template <class T>
+FUSIUM_DEVICE float unpack(u32 pair, int which) {
+  if constexpr (kSame<T, bf16>) {
+    return __uint_as_float(which == 0 ? pair << 16 : pair & 0xffff0000);
+  } else {
+    float halves[2];
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }" : "=f"(halves[0]), "=f"(halves[1]) : "r"(pair));
+    return which == 0 ? halves[0] : halves[1];
+  }
+}
+
+template <class T>
+FUSIUM_DEVICE Accumulator<T> widen(T value) {
+  if constexpr (sizeof(T) == 2) {
+    return unpack<T>(static_cast<u16>(value), 0);
+  } else {
+    return value;
+  }
 }
 
 template <class T, class Wide>

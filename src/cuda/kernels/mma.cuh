@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/f32_math.hpp"
 
 namespace fusium::cuda {
 
@@ -22,17 +23,84 @@ FUSIUM_DEVICE void mma(float* d, const u32* a, const u32* b) {
 #undef FUSIUM_MMA
 }
 
-/// f32 operands as the sums of two TF32 parts, which together keep 23 of their 24 bits.
+/// d += a b for 8 x 8 results and a sum of 4: one of a strip's two halves.
+FUSIUM_DEVICE void mma_f64(double* d, double a, double b) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+d"(d[0]), "+d"(d[1]) : "d"(a), "d"(b));
+}
+
+/// Tensor cores truncate as they add, which makes a long sum drift. Moving it into an ordinary one now and then cures that.
+template <int kCount>
+FUSIUM_DEVICE void flush(float (&sums)[kCount], float (&totals)[kCount]) {
+  FUSIUM_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    totals[i] += sums[i];
+    sums[i] = 0;
+  }
+}
+
+FUSIUM_DEVICE void round_to_tf32(u32 (&words)[4]) {
+  FUSIUM_UNROLL
+  for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+}
+
+/// The leading 11 bits of x, after adding `bias` below them, and never infinite in TF32 or bf16. An infinite x then lives in
+/// the remainder alone, and does not turn into the NaN of inf - inf.
+FUSIUM_DEVICE u32 leading_bits(float x, u32 bias) {
+  constexpr float kLargest = 0x1.fep127F;
+#if __CUDA_ARCH__ >= 860
+  asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(kLargest));
+#else
+  x = fminf(fmaxf(x, -kLargest), kLargest);
+#endif
+  return (__float_as_uint(x) + bias) & 0xffffe000;
+}
+
+/// An f32 product in the time of two TF32 ones. With each factor cut into leading bits and a remainder, the leading parts
+/// are multiplied in TF32. The two cross terms are 2^-11 as large, so bf16 does for them, and they are one instruction:
+/// a pair of bf16 takes the place of each TF32. The error is about 2^-21 of a product.
+struct SplitF32 {
+  u32 high;
+  u32 corrections;
+};
+
+FUSIUM_DEVICE SplitF32 split_weight(float x) {
+  const u32 high = leading_bits(x, 0x1000);
+  return {high, pack<bf16>(__uint_as_float(high), x - __uint_as_float(high))};
+}
+
+FUSIUM_DEVICE SplitF32 split_input(float x) {
+  const u32 high = leading_bits(x, 0);
+  return {high, pack<bf16>(x - __uint_as_float(high), __uint_as_float(high))};
+}
+
+/// The A operand of a matrix kernel's step. Load `words`, then prepare().
+template <F32Math kMath>
+struct InputFragment {
+  u32 words[4];
+  u32 corrections[4];
+
+  FUSIUM_DEVICE void prepare() {
+    if constexpr (kMath == F32Math::tf32) round_to_tf32(words);
+    if constexpr (kMath == F32Math::split) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const SplitF32 parts = split_input(__uint_as_float(words[i]));
+        words[i] = parts.high;
+        corrections[i] = parts.corrections;
+      }
+    }
+  }
+};
+
+/// f32 operands as the sums of two TF32 parts, which together keep 23 of their 24 bits. Attention's scores need them: their
+/// errors are exponentiated.
 template <int kCount>
 struct SplitTf32 {
   u32 high[kCount];
   u32 low[kCount];
 
   FUSIUM_DEVICE void set(int i, float x) {
-    // Rounded to nearest, but never to infinity: an infinite x then lives in the low part alone, and does not turn into
-    // the NaN of inf - inf.
-    constexpr float kLargest = 0x1.ffcp127F;
-    high[i] = (__float_as_uint(fminf(fmaxf(x, -kLargest), kLargest)) + 0x1000) & 0xffffe000;
+    high[i] = leading_bits(x, 0x1000);
     low[i] = __float_as_uint(x - __uint_as_float(high[i]));
   }
 };

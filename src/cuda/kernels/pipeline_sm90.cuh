@@ -7,19 +7,20 @@ namespace fusium::cuda {
 
 /// One side's place in a ring of kStages buffers, which one thread fills and several warps drain. Producer and
 /// consumers each have a copy, and step through the same sequence.
-template <int kStages>
+/// With kStages = 0, their number is given at run time.
+template <int kStages = 0>
 class Ring {
-  static constexpr u32 kLap = kStages <= 2 ? kStages : kStages <= 4 ? 4 : kStages <= 8 ? 8 : 16;
+  static constexpr u32 kLap = kStages == 0 ? 32 : kStages <= 2 ? kStages : kStages <= 4 ? 4 : kStages <= 8 ? 8 : 16;
 
  public:
   static constexpr int kBarrierBytes = kStages * 16;
 
-  FUSIUM_DEVICE explicit Ring(u32 barriers) : barriers_(barriers) {}
+  FUSIUM_DEVICE explicit Ring(u32 barriers, int stages = kStages) : barriers_(barriers), stages_(stages) {}
 
   /// By one thread, before the block synchronizes.
-  FUSIUM_DEVICE void init(int consumer_warps) const {
-    for (int stage = 0; stage < kStages; ++stage) {
-      Barrier{barriers_ + 16 * stage}.init(1);
+  FUSIUM_DEVICE void init(int consumer_warps, int producers = 1) const {
+    for (int stage = 0; stage < stages_; ++stage) {
+      Barrier{barriers_ + 16 * stage}.init(producers);
       Barrier{barriers_ + 16 * stage + 8}.init(consumer_warps);
     }
     publish_barriers();
@@ -35,14 +36,20 @@ class Ring {
   FUSIUM_DEVICE Barrier full() const { return {barriers_ + 16 * stage()}; }
   FUSIUM_DEVICE Barrier empty() const { return {barriers_ + 16 * stage() + 8}; }
 
-  FUSIUM_DEVICE void advance() { count_ += kStages < kLap && stage() == kStages - 1 ? kLap - kStages + 1 : 1; }
+  FUSIUM_DEVICE void advance() { count_ += kStages < kLap && stage() == stages_ - 1 ? kLap - stages_ + 1 : 1; }
 
   FUSIUM_DEVICE void wait_until_empty() const { empty().wait(parity() ^ 1); }
   FUSIUM_DEVICE void wait_until_full() const { full().wait(parity()); }
 
-  /// By a whole consumer warp, once it has done with the stage. Moves on to the next.
+  /// By a whole consumer warp, once it has done with the stage. Moves on to the next. Where a cluster's producers
+  /// fill each other's stages, all of them are told.
+  template <int kCluster = 1>
   FUSIUM_DEVICE void release() {
-    if (elect_one()) empty().arrive();
+    if constexpr (kCluster == 1) {
+      if (elect_one()) empty().arrive();
+    } else {
+      if (lane_index() < kCluster) empty().arrive_in(lane_index());
+    }
     __syncwarp();  // Costs nothing, and keeps the assembler from taking the loop around this for divergent.
     advance();
   }
@@ -51,6 +58,7 @@ class Ring {
   FUSIUM_DEVICE u32 parity() const { return count_ / kLap % 2; }
 
   u32 barriers_;
+  int stages_;
   u32 count_ = 0;  ///< kLap for each time round, plus the stage.
 };
 

@@ -49,6 +49,8 @@ FUSIUM_DEVICE float fast_reciprocal(float x) {
   return y;
 }
 
+FUSIUM_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 /// Starts a copy of 16 bytes, of which those past `valid_bytes` are zeros and are not read.
 FUSIUM_DEVICE void copy_async(u32 target, const void* source, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes) : "memory");

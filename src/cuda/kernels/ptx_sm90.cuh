@@ -44,6 +44,10 @@ struct Barrier {
   FUSIUM_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  /// Arrives at the same barrier of another block in the cluster.
+  FUSIUM_DEVICE void arrive_in(int rank) const {
+    asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(address), "r"(rank) : "memory");
+  }
   FUSIUM_DEVICE void expect(int bytes) const {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -62,6 +66,16 @@ struct Barrier {
 /// Comes after Barrier::init, and before the block or cluster synchronizes.
 FUSIUM_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+template <int kCluster>
+FUSIUM_DEVICE void synchronize_cluster() {
+  __syncwarp();
+  if constexpr (kCluster == 1) {
+    __syncthreads();
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  }
+}
+
 FUSIUM_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -75,12 +89,19 @@ FUSIUM_DEVICE void tma_load(u32 target, Barrier done, const TensorMap& map, int 
       : "memory");
 }
 
+/// The same in five dimensions, into every block of a cluster of kCluster.
+template <int kCluster = 1>
 FUSIUM_DEVICE void tma_load(u32 target, Barrier done, const TensorMap& map, int x, int y, int z, int w, int v) {
+  if constexpr (kCluster == 1) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "
       "[%1];" ::"r"(target),
       "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
       : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%2, {%3, %4, %5, %6, %7}], [%1], %8;"
+        ::"r"(target), "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v), "h"(u16{(1 << kCluster) - 1}) : "memory");
+  }
 }
 
 /// Starts bringing a box into L2.

@@ -4,37 +4,44 @@
 
 namespace fusium::cuda {
 
-/// A matrix in shared memory as TMA writes it and wgmma reads it: panels of kRows x 128 bytes side by side, in which
-/// the 16-byte chunk c of row r lies at position c ^ (r % 8).
-template <class T, int kRows, int kColumns>
+/// Where TMA puts what would be at `address` in rows of kRowBytes: 32, 64 or 128. The 16-byte chunks of each 128 bytes are
+/// permuted, so that the same chunk of eight rows lies in different banks.
+template <int kRowBytes>
+FUSIUM_DEVICE u32 swizzle(u32 address) {
+  return address ^ (address >> 3 & (kRowBytes - 16));
+}
+
+/// A matrix in shared memory as TMA writes it and wgmma reads it: swizzled panels of kRows x kRowBytes, side by side.
+template <class T, int kRows, int kColumns, int kRowBytes = kPanelBytes>
 struct SwizzledTile {
-  static constexpr int kPanelColumns = kPanelBytes / sizeof(T);
+  static constexpr int kPanelColumns = kRowBytes / sizeof(T);
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
-  static constexpr int kPanelSize = kRows * kPanelBytes;
+  static constexpr int kPanelSize = kRows * kRowBytes;
   static constexpr int kBytes = kPanels * kPanelSize;
   static_assert(kRows % 8 == 0);
 
   /// The `index`-th of a row of tiles that begins `offset` bytes into shared memory, a multiple of kTileAlignment.
-  FUSIUM_DEVICE explicit SwizzledTile(int offset, int index = 0) : start_(offset / 16 + index * (kBytes / 16)) {}
+  FUSIUM_DEVICE explicit SwizzledTile(int offset, int index = 0) : start_(static_cast<u32>(offset) / 16 + index * (kBytes / 16)) {}
 
   FUSIUM_DEVICE u32 panel(int index) const { return shared_base() + 16 * start_ + index * kPanelSize; }
 
   /// The address of a row's `index`-th chunk of 16 bytes.
   FUSIUM_DEVICE u32 chunk(int row, int index) const {
+    static_assert(kRowBytes == 128);
     return panel(index / 8) + row * kPanelBytes + ((index ^ row) % 8) * 16;
   }
 
   /// The descriptor of the `step`-th 32 bytes of every row, for a sum that runs along the rows.
-  FUSIUM_DEVICE u64 k_major(int step) const { return descriptor(step / 4 * kPanelSize + step % 4 * 32); }
+  FUSIUM_DEVICE u64 k_major(int step) const { return descriptor(step * 32 / kRowBytes * kPanelSize + step * 32 % kRowBytes); }
 
   /// The descriptor of the `step`-th 16 rows, for a sum that runs down the columns. Only 16-bit types have this form.
-  FUSIUM_DEVICE u64 mn_major(int step) const { return descriptor(step * 16 * kPanelBytes); }
+  FUSIUM_DEVICE u64 mn_major(int step) const { return descriptor(step * 16 * kRowBytes); }
 
  private:
   // In units of 16 bytes: bits 0-13 the start; 16-29 the distance between panels, which only mn_major uses; 32-45 that
-  // between groups of eight rows. Bit 62 selects the 128-byte swizzle.
+  // between groups of eight rows. Bits 62-63 select the swizzle.
   FUSIUM_DEVICE u64 descriptor(int offset) const {
-    constexpr u64 kHigh = (u64{1} << 62) | (u64{kTileAlignment / 16} << 32);
+    constexpr u64 kHigh = (u64{kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3} << 62) | (u64{8 * kRowBytes / 16} << 32);
     return kHigh | (shared_base() / 16 % 0x4000 + start_ + (offset / 16 + (kPanelSize / 16 << 16)));
   }
 

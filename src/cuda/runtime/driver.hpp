@@ -26,6 +26,7 @@ struct Driver {
   FUSIUM_IMPORT(cuMemAlloc);
   FUSIUM_IMPORT(cuMemFree);
   FUSIUM_IMPORT(cuMemcpy);
+  FUSIUM_IMPORT(cuStreamCreate);
   FUSIUM_IMPORT(cuStreamSynchronize);
   FUSIUM_IMPORT(cuThreadExchangeStreamCaptureMode);
   FUSIUM_IMPORT(cuModuleLoadData);
@@ -33,7 +34,6 @@ struct Driver {
   FUSIUM_IMPORT(cuFuncSetAttribute);
   FUSIUM_IMPORT(cuLaunchKernelEx);
   FUSIUM_IMPORT(cuTensorMapEncodeTiled);
-  FUSIUM_IMPORT(cuTensorMapEncodeIm2col);
 };
 
 /// The driver, loaded and initialized on first use. Throws the reason if it cannot be.

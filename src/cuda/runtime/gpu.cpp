@@ -69,6 +69,15 @@ Gpu::Scope::~Scope() {
   if (pushed_) driver().cuCtxPopCurrent(&popped);
 }
 
+Gpu::Aside::Aside(Gpu& gpu) : gpu_(gpu), scope_(gpu) { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+Gpu::Aside::~Aside() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+Stream Gpu::Aside::stream() const {
+  const std::scoped_lock lock(gpu_.mutex_);
+  if (gpu_.own_stream_ == nullptr) check(driver().cuStreamCreate(&gpu_.own_stream_, CU_STREAM_NON_BLOCKING), "make a stream");
+  return gpu_.own_stream_;
+}
+
 void* Gpu::allocate(std::size_t bytes) {
   const Scope scope(*this);
   CUdeviceptr data = 0;
@@ -78,7 +87,7 @@ void* Gpu::allocate(std::size_t bytes) {
 
 void Gpu::release(void* data) noexcept {
   try {
-    const Scope scope(*this);
+    const Aside aside(*this);
     driver().cuMemFree(address(data));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the context is gone, and its memory with it.
   }
@@ -107,14 +116,7 @@ CUfunction Gpu::function(const KernelSource& kernel) {
 CUfunction Gpu::load(const std::string& source, const std::string& entry_point) {
   const Binary binary = compile(source, info_.arch);
   const Driver& api = driver();
-  const Scope scope(*this);
-
-  // Loading touches no stream, so it is safe while one is being captured.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  api.cuThreadExchangeStreamCaptureMode(&mode);
-  const std::unique_ptr<CUstreamCaptureMode, decltype(api.cuThreadExchangeStreamCaptureMode)> restore(
-      &mode, api.cuThreadExchangeStreamCaptureMode);
-
+  const Aside aside(*this);
   CUmodule module = nullptr;
   CUfunction function = nullptr;
   check(api.cuModuleLoadData(&module, binary.cubin.data()), "load a kernel");

@@ -39,6 +39,23 @@ class Gpu {
     bool pushed_ = false;
   };
 
+  /// While it lives this thread may allocate, load kernels and work on a stream of Fusium's own, even if another stream is
+  /// being captured: none of that touches the other stream.
+  class Aside {
+   public:
+    explicit Aside(Gpu& gpu);
+    Aside(const Aside&) = delete;
+    Aside& operator=(const Aside&) = delete;
+    ~Aside();
+
+    [[nodiscard]] Stream stream() const;
+
+   private:
+    Gpu& gpu_;
+    Scope scope_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
   [[nodiscard]] void* allocate(std::size_t bytes);
   void release(void* data) noexcept;
   /// In either direction; complete on return.
@@ -62,6 +79,7 @@ class Gpu {
 
   std::mutex mutex_;  ///< Guards the rest.
   CUcontext context_ = nullptr;
+  CUstream own_stream_ = nullptr;
   std::unordered_map<std::string, Loaded> functions_;
 };
 

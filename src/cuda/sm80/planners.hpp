@@ -11,6 +11,7 @@ Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
+Program plan_depthwise(const ConvProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const ElementwiseProblem& problem);
 Program plan(const ElementwiseProblem& problem, const GpuInfo& gpu);

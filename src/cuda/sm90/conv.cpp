@@ -1,10 +1,160 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/conv_tiling.hpp"
 #include "cuda/sm90/planners.hpp"
+#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm90 {
+namespace {
 
-Refusal check(const ConvProblem&) { return "it has no convolution"; }
-Program plan(const ConvProblem&, const GpuInfo&) { return {}; }
-Refusal check(const ElementwiseProblem&) { return "it has no elementwise kernel"; }
-Program plan(const ElementwiseProblem&, const GpuInfo&) { return {}; }
+using enum ConvProblem::Dimension;
+
+constexpr int kMaxStride = 8;  // TMA's limit on skipping elements.
+
+struct InputChoice {
+  bool in_place;
+  ConvTiling tiling;
+};
+
+/// A channels-first input is transposed by the kernel, or by a copy if that is quicker or TMA cannot reach it.
+InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu) {
+  const bool ordinary = has_ordinary_strides(p.x);
+  const InputChoice plain{.in_place = ordinary && input_fits(p, form), .tiling = choose_tiling(p, form, false, gpu)};
+  const bool unfolded = form.channels == form.merged * p.in_channels();
+  if (plain.in_place || !ordinary || !unfolded || p.x.shape[kWidth] == 1 || !runs_aligned(p.x, kWidth, TensorMapShape::kAlignment)) return plain;
+
+  constexpr double kLaunchCycles = 4000;
+  constexpr double kMemoryBytesPerCycle = 1500;
+  const double copy = kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
+  const ConvTiling fused = choose_tiling(p, form, true, gpu);
+  return fused.consumers > 0 && knob("fuse", fused.cycles < plain.tiling.cycles + copy) ? InputChoice{.in_place = true, .tiling = fused} : plain;
+}
+
+ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const ConvTiling& t, const GpuInfo& gpu) {
+  ConvSchedule s{};
+  std::ranges::copy(t.box, s.box);
+  int boxes = ceil_div(form.batch, t.box[0]);
+  for (int axis = 0; axis < 3; ++axis) {
+    s.boxes[axis] = ceil_div(form.axes[axis].out, t.box[1 + axis]);
+    boxes *= s.boxes[axis].value;
+  }
+  s.row_tiles = ceil_div(boxes, t.config.cluster);
+  s.column_tiles = ceil_div(form.columns, t.config.columns);
+  s.strips = s.column_tiles.value * form.groups;
+  const i64 strip_bytes = i64{form.channels} * form.taps() * t.config.columns * t.config.planes() * static_cast<i64>(size_of(p.dtype()));
+  const i64 fitting = greater(gpu.l2_bytes / 3 / strip_bytes, 8);
+  s.band = knob("band", static_cast<int>(ceil_div<i64>(s.strips, ceil_div<i64>(s.strips, fitting))));
+  s.count = s.row_tiles * s.strips;
+  return s;
+}
+
+PatchLayout make_patch_layout(const ConvProblem& p, const ConvForm& form, const ConvTiling& t) {
+  PatchLayout layout{};
+  layout.count = form.taps() / t.config.patch_taps * ceil_div(form.channels, t.config.chunk_bytes / static_cast<int>(size_of(p.dtype())));
+  layout.skew = t.skew;
+  layout.pieces = t.pieces;
+  layout.piece_step = t.extent[3] * (t.has_halo(2) ? 1 : form.axes[2].stride);
+  layout.width = t.extent[3];
+  layout.lines = t.patch_rows() / t.extent[3];
+  layout.bytes = t.patch_rows() * t.config.chunk_bytes;
+  layout.stride = t.patch_stride;
+
+  int pitch = 1;
+  int taps = 1;  // Those of the axes so far, whose rows are already listed.
+  for (int axis = 2; axis >= 0; pitch *= t.extent[1 + axis--]) {
+    const ConvAxis& a = form.axes[axis];
+    layout.pitch[1 + axis] = pitch * (t.has_halo(axis) ? a.stride : 1);
+    layout.outer_taps[axis] = t.has_halo(axis) ? 1 : a.taps;
+    if (!t.has_halo(axis)) continue;
+    for (int tap = taps; tap < taps * a.taps; ++tap) layout.tap_rows[tap] = static_cast<u16>(layout.tap_rows[tap - taps] + a.dilation * pitch);
+    taps *= a.taps;
+  }
+  layout.pitch[0] = pitch;
+  return layout;
+}
+
+TensorMapShape input_map(const TensorDesc& x, const ConvForm& form, const ConvTiling& t) {
+  const auto side = [&](int d) -> TensorMapShape::Axis {
+    const int step = d == kBatch || t.has_halo(d - 1) ? 1 : form.axes[d - 1].stride;
+    return {.size = x.shape[d], .stride = x.strides[d], .box = (t.extent[d] - 1) * step + 1, .step = step};
+  };
+  const TensorMapShape::Axis channels{.size = x.shape[kChannel], .stride = x.strides[kChannel], .box = t.config.chunk_bytes / static_cast<int>(size_of(x.dtype))};
+  const bool first = t.config.transposes;
+  return {x.dtype, {first ? side(kWidth) : channels, first ? channels : side(kWidth), side(kHeight), side(kDepth), side(kBatch)},
+          first ? 0 : t.config.chunk_bytes, t.config.math == F32Math::tf32};
+}
+
+TensorMapShape weight_map(const TensorDesc& w, const ConvSm90Config& c) {
+  const auto side = [&](int d, int box) { return TensorMapShape::Axis{.size = w.shape[d], .stride = w.strides[d], .box = box}; };
+  return {w.dtype, {side(4, c.chunk_bytes / static_cast<int>(size_of(w.dtype))), side(2, c.columns / c.cluster), side(3, 1), side(1, 1), side(0, 1)},
+          c.chunk_bytes, c.math == F32Math::tf32};
+}
+
+}  // namespace
+
+Refusal check(const ConvProblem& p) {
+  if (Refusal refusal = check_common(p)) return refusal;
+  if (p.dtype() == DType::f64) return "wgmma has no f64";
+  if (p.x.elements() == 0) return "TMA cannot describe an empty tensor";
+  if (is_depthwise(p)) return "a depthwise convolution gains nothing from wgmma";
+  const ConvForm form = make_form(p);
+  for (const ConvAxis& axis : form.axes) {
+    if (axis.stride > kMaxStride) return fmt::format("a stride is {}, and TMA's limit is {}", axis.stride, kMaxStride);
+  }
+  return std::nullopt;
+}
+
+Program plan(const ConvProblem& p, const GpuInfo& gpu) {
+  const ConvForm form = make_form(p);
+  const auto [in_place, t] = choose_input(p, form, gpu);
+  if (t.consumers == 0) throw std::runtime_error("TEMPORARY no tiling");
+  const ConvSm90Config& c = t.config;
+  Program program;
+  const FormWeight weight(p, form, program);
+  const FormInput input(p, form, in_place, program);
+
+  ConvSm90Params<HostChain> params{};
+  params.schedule = make_schedule(p, form, t, gpu);
+  params.patch = make_patch_layout(p, form, t);
+  params.group_pitch = input.group_pitch;
+  params.patch_stages = t.patch_stages;
+  params.lead = knob("lead", 0);
+  params.raw_stages = t.raw_stages;
+  params.weight_stages = t.weight_stages;
+  params.weight_offset = (t.patch_stages + t.raw_stages) * t.patch_stride;
+  params.barrier_offset = params.weight_offset + t.weight_stages * c.stage_bytes();
+  if (getenv("V")) fmt::print("   [n{} x{} c{} cl{} chunk{} halo{} st{} box {}x{}x{}x{} rows {} stages {}/{}/{} tiles {} est {:.0f}us{}]\n", c.columns, c.strips, t.consumers, c.cluster, c.chunk_bytes, t.halo_axes, c.stage_taps, t.box[0], t.box[1], t.box[2], t.box[3], t.patch_rows(), t.patch_stages, t.raw_stages, t.weight_stages, params.schedule.count * c.cluster, t.cycles / 1750, in_place ? c.transposes ? " fused" : "" : " copy");  // TEMPORARY
+
+  const bool reads_past_group = form.groups > 1 && input.group_pitch * size_of(p.dtype()) % c.chunk_bytes != 0;
+  const std::string epilogue = epilogue_type(p, form, {.tile_columns = c.columns, .paired_rows = t.box[3] % 2 == 0, .reads_past_group = reads_past_group});
+  KernelSource kernel{
+      .name = "conv_sm90",
+      .type = fmt::format("ConvSm90<{}, ConvSm90Config{{.columns = {}, .strips = {}, .chunk_bytes = {}, .patch_taps = {}, .stage_taps = {}, .gathers = {}, "
+                          ".transposes = {}, .math = F32Math({}), .flush_stages = {}, .cluster = {}, .x = {}}}, {}>",
+                          to_string(p.dtype()), c.columns, c.strips, c.chunk_bytes, c.patch_taps, c.stage_taps, c.gathers, c.transposes,
+                          fmt::underlying(c.math), c.flush_stages, c.cluster, c.gathers && knob("x", 0), epilogue),
+      .wgmma = {{p.dtype(), c.columns}}};
+  if (c.math == F32Math::split) kernel.wgmma.push_back({DType::bf16, c.columns});
+
+  program.add(std::move(kernel),
+              {.blocks = lesser(params.schedule.count, gpu.multiprocessors / c.cluster) * c.cluster,
+               .threads = 128 * (1 + t.consumers),
+               .shared_bytes = params.barrier_offset + ConvSm90Config::kBarrierBytes,
+               .cluster = c.cluster},
+              [params, input, weight, x_shape = input_map(input.desc, form, t), weight_shape = weight_map(weight.desc, c),
+               binder = EpilogueBinder(p, form)](const Arguments& arguments) {
+                ConvSm90Params<HostChain> bound = params;
+                bound.x = x_shape.at(input.address(arguments));
+                bound.weight = weight_shape.at(weight.address(arguments));
+                binder.bind(arguments, bound.output, bound.chain);
+                return bound;
+              });
+  return program;
+}
+
+Refusal check(const ElementwiseProblem&) { return "elementwise work gains nothing from TMA or wgmma"; }
 
 }  // namespace fusium::cuda::sm90

@@ -13,6 +13,5 @@ Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const ElementwiseProblem& problem);
-Program plan(const ElementwiseProblem& problem, const GpuInfo& gpu);
 
 }  // namespace fusium::cuda::sm90

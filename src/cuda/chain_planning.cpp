@@ -1,0 +1,51 @@
+#include "cuda/chain_planning.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace fusium::cuda {
+
+TensorRef tensor_ref(const TensorDesc& desc, void* data) {
+  TensorRef ref{.data = data, .strides = {}};
+  std::ranges::copy(desc.strides, ref.strides);
+  return ref;
+}
+
+bool runs_aligned(const TensorDesc& desc, int dimension, i64 bytes) {
+  for (int d = 0; d < desc.rank(); ++d) {
+    if (d != dimension && desc.strides[d] * static_cast<i64>(size_of(desc.dtype)) % bytes != 0) return false;
+  }
+  return (desc.strides[dimension] == 1 || desc.shape[dimension] <= 1) && static_cast<i64>(desc.alignment) >= bytes;
+}
+
+bool is_per_channel(const TensorDesc& desc) {
+  return std::all_of(desc.strides.begin(), desc.strides.end() - 1, [](i64 stride) { return stride == 0; });
+}
+
+std::string to_source(Access access) { return fmt::format("Access({})", fmt::underlying(access)); }
+
+std::string chain_type(const PostChain& post, const std::function<Access(const TensorDesc&)>& access_of) {
+  std::vector<std::string> steps;
+  for (const PostStep& step : post) {
+    const std::string_view name = to_string(static_cast<Op>(step.kind));
+    steps.push_back(is_binary(step.kind) ? fmt::format("Binary<PostKind::{}, {}, {}, {}>", name, to_string(step.other.dtype), to_source(access_of(step.other)), step.reversed)
+                                         : fmt::format("Unary<PostKind::{}>", name));
+  }
+  return fmt::format("Chain<{}>", fmt::join(steps, ", "));
+}
+
+ChainBinder::ChainBinder(const PostChain& post) {
+  for (const PostStep& step : post) {
+    steps_.push_back({.other = tensor_ref(step.other), .a = static_cast<float>(step.a), .b = static_cast<float>(step.b), .wide_a = step.a, .wide_b = step.b});
+  }
+}
+
+void ChainBinder::bind(std::span<std::byte* const> others, HostChain& chain) const {
+  for (std::size_t i = 0; i < steps_.size(); ++i) {
+    chain.steps[i] = steps_[i];
+    chain.steps[i].other.data = others[i];
+  }
+}
+
+}  // namespace fusium::cuda

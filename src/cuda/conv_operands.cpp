@@ -1,0 +1,109 @@
+// Brings a convolution's input and weight into its form.
+#include <fmt/format.h>
+
+#include <bit>
+
+#include "cuda/conv_planning.hpp"
+#include "cuda/runtime/tensor_map.hpp"
+
+namespace fusium::cuda {
+namespace {
+
+constexpr int kChunkBytes = 16;
+
+int padded_channels(const ConvProblem& p, const ConvForm& form) {
+  return round_up(form.channels, kChunkBytes / static_cast<int>(size_of(p.dtype())));
+}
+
+bool is_folded(const ConvForm& form) { return form.fold[0].value * form.fold[1].value * form.fold[2].value > 1; }
+
+/// Appends a Gather of rows made of `sizes`, into target(arguments).
+template <class Target>
+void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& source, const std::array<int, 5>& sizes, bool along_rows,
+                Program& program, Target target) {
+  GatherParams params{.geometry = {}, .form = form, .x = tensor_ref(p.x), .weight = {}};
+  std::ranges::copy(p.weight.strides, params.weight.strides);
+  GatherGeometry& g = params.geometry;
+  g.rows = sizes[0] * sizes[1] * sizes[2] * sizes[3] * sizes[4];
+  g.chunks = static_cast<int>(padded_channels(p, form) * size_of(p.dtype()) / kChunkBytes);
+  if (g.rows == 0 || g.chunks == 0) return;
+  g.lanes_log2 = lesser<int>(std::bit_width(static_cast<u32>(g.chunks - 1)), 3);
+  g.blocks_in_row = ceil_div(g.chunks, 1 << g.lanes_log2);
+  g.along_rows = along_rows;
+  std::copy(sizes.begin() + 1, sizes.end(), g.sizes);
+
+  program.add({.name = "conv_gather", .type = fmt::format("Gather<{}, {}>", to_string(p.dtype()), source)},
+              {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value, .threads = kGatherThreads, .shared_bytes = kGatherChunks * kChunkBytes},
+              [=](const Arguments& arguments) {
+                GatherParams bound = params;
+                bound.geometry.target = target(arguments);
+                bound.x.data = arguments.operands[ConvProblem::kX];
+                bound.weight.data = arguments.operands[ConvProblem::kWeight];
+                return bound;
+              });
+}
+
+/// The stride from each tap to the next, if all three axes make one such run.
+std::optional<i64> tap_stride(const TensorDesc& weight) {
+  i64 stride = 0;
+  i64 taps = 1;
+  for (int d = 4; d >= 2; --d) {
+    if (weight.shape[d] == 1) continue;
+    if (taps == 1) stride = weight.strides[d];
+    if (weight.strides[d] != stride * taps) return std::nullopt;
+    taps *= weight.shape[d];
+  }
+  return stride;
+}
+
+}  // namespace
+
+bool has_ordinary_strides(const TensorDesc& desc) {
+  for (int d = 0; d < desc.rank(); ++d) {
+    const i64 bytes = desc.strides[d] * static_cast<i64>(size_of(desc.dtype));
+    if (desc.shape[d] > 1 && (bytes == 0 || bytes >= TensorMapShape::kMaxStrideBytes)) return false;
+  }
+  return true;
+}
+
+bool input_fits(const ConvProblem& p, const ConvForm& form) {
+  return !is_folded(form) && runs_aligned(p.x, ConvProblem::kChannel, kChunkBytes) && (form.groups == 1 || form.channels == padded_channels(p, form));
+}
+
+FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, Program& program)
+    : desc(p.x), group_pitch(form.channels), in_place_(in_place) {
+  if (in_place) return;
+  group_pitch = padded_channels(p, form);
+  const auto& [depth, height, width] = form.axes;
+  desc = TensorDesc(p.dtype(), {form.batch, depth.in, height.in, width.in, i64{form.groups} * group_pitch});
+  offset_ = program.reserve(desc.bytes());
+  add_gather(p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)), {form.batch, depth.in, height.in, width.in, form.groups},
+             p.x.strides[ConvProblem::kChannel] != 1, program, [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
+}
+
+FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {
+  const bool plain = !p.transposed && !is_folded(form) && form.merged == 1;
+  const bool split = math_of(p) == F32Math::split;
+  const Dims shape{split ? 2 : 1, form.groups, form.columns, form.taps(), form.channels};
+  const Dims& strides = p.weight.strides;
+  if (const std::optional<i64> tap = tap_stride(p.weight); tap && plain && !split) {
+    desc = {p.dtype(), shape, {0, strides[ConvProblem::kGroup], strides[ConvProblem::kOut], *tap, strides[ConvProblem::kIn]}, p.weight.alignment};
+    in_place_ = runs_aligned(desc, 4, kChunkBytes) && has_ordinary_strides(desc);
+    if (in_place_) return;
+  }
+
+  Dims padded = shape;
+  padded[-1] = padded_channels(p, form);
+  desc = TensorDesc(p.dtype(), padded);
+  const std::size_t bytes = desc.bytes();
+  desc.shape = shape;
+  add_gather(p, form, fmt::format("WeightSource<{}, {}, {}>", to_string(p.dtype()), split, plain),
+             {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps}, strides[ConvProblem::kIn] != 1, program,
+             [](const Arguments& arguments) { return arguments.packed_weight; });
+
+  std::string format = fmt::format("matrix {} {} {}", to_string(shape), p.transposed, form.inner_phases);
+  for (int axis = 0; axis < 3 && !plain; ++axis) format += fmt::format(" {}/{}", p.axes[axis].stride, p.axes[axis].dilation);
+  program.end_packing(p, std::move(format), bytes);
+}
+
+}  // namespace fusium::cuda

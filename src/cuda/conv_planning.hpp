@@ -1,0 +1,81 @@
+// The planning that both GPU engines' matrix kernels share: the form, the copies that bring operands into it, and the
+// epilogue.
+#pragma once
+
+#include "cuda/chain_planning.hpp"
+#include "cuda/kernels/conv_form.hpp"
+#include "cuda/program.hpp"
+
+namespace fusium::cuda {
+
+/// The limits of both engines.
+Refusal check_common(const ConvProblem& problem);
+
+/// Whether the problem is one for the depthwise kernel, rather than for a matrix kernel.
+bool is_depthwise(const ConvProblem& problem);
+
+ConvForm make_form(const ConvProblem& problem);
+F32Math math_of(const ConvProblem& problem);
+/// How many 32-byte steps the tensor cores may sum before their truncation shows; 0 if that is all of the form's.
+int steps_between_flushes(const ConvProblem& problem, const ConvForm& form);
+
+/// Whether the form can read x where it lies, with its channels contiguous.
+bool input_fits(const ConvProblem& problem, const ConvForm& form);
+/// Whether no dimension that the form steps along has stride 0, or one too large for TMA.
+bool has_ordinary_strides(const TensorDesc& desc);
+
+/// The form's input, which is x itself or a copy in the workspace.
+class FormInput {
+ public:
+  /// Unless `in_place`, appends the copy to the program.
+  FormInput(const ConvProblem& problem, const ConvForm& form, bool in_place, Program& program);
+
+  [[nodiscard]] std::byte* address(const Arguments& arguments) const {
+    return in_place_ ? arguments.operands[ConvProblem::kX] : arguments.workspace + offset_;
+  }
+
+  TensorDesc desc;
+  int group_pitch;  ///< Channels from one group to the next.
+
+ private:
+  bool in_place_;
+  std::size_t offset_ = 0;
+};
+
+/// The form's weight, which is the problem's own or a packed copy. Make it before anything else is added to the program.
+class FormWeight {
+ public:
+  FormWeight(const ConvProblem& problem, const ConvForm& form, Program& program);
+
+  [[nodiscard]] std::byte* address(const Arguments& arguments) const {
+    return in_place_ ? arguments.operands[ConvProblem::kWeight] : arguments.packed_weight;
+  }
+
+  TensorDesc desc;  ///< (plane, group, column, tap, channel).
+
+ private:
+  bool in_place_ = false;
+};
+
+struct EpilogueNeeds {
+  int tile_columns;
+  bool paired_rows;  ///< Whether rows 2i and 2i + 1 of a tile are always neighbours along the width.
+  bool reads_past_group = false;  ///< Whether the next group's channels meet zero weights.
+};
+
+/// The type of a kernel's ConvEpilogue.
+std::string epilogue_type(const ConvProblem& problem, const ConvForm& form, const EpilogueNeeds& needs);
+
+/// Fills in the `output` and `chain` of a matrix kernel's parameters.
+class EpilogueBinder {
+ public:
+  EpilogueBinder(const ConvProblem& problem, const ConvForm& form);
+
+  void bind(const Arguments& arguments, ConvOutput& output, HostChain& chain) const;
+
+ private:
+  ConvOutput output_;
+  ChainBinder chain_;
+};
+
+}  // namespace fusium::cuda

@@ -1,0 +1,70 @@
+// A chain of post-ops, as a type.
+#pragma once
+
+#include "cuda/kernels/chain_params.hpp"
+#include "cuda/kernels/number.cuh"
+
+namespace fusium::cuda {
+
+template <PostKind kKind>
+struct Unary {
+  static constexpr bool kStreams = false;
+
+  template <class Out, int kCount, class Site>
+  static FUSIUM_DEVICE void apply(Accumulator<Out> (&x)[kCount], const StepParams& p, const Site&) {
+    using V = math::Number<Out>;
+    const V a = V::kWide ? V(p.wide_a) : V(p.a);
+    const V b = V::kWide ? V(p.wide_b) : V(p.b);
+    FUSIUM_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] = math::unary_post_op<kKind>(V(x[i]), a, b).value;
+  }
+};
+
+template <PostKind kKind, class T, Access kAccess, bool kReversed>
+struct Binary {
+  /// Whether the operand may be too large to be in a cache.
+  static constexpr bool kStreams = kAccess != Access::channel && kAccess != Access::channel_pairs;
+  using Element = T;
+
+  template <class Out, int kCount, class Site>
+  static FUSIUM_DEVICE void apply(Accumulator<Out> (&x)[kCount], const StepParams& p, const Site& site) {
+    using V = math::Number<Out>;
+    Accumulator<Out> other[kCount];
+    site.template load<T, kAccess>(p.other, other);
+    const V alpha = V::kWide ? V(p.wide_a) : V(p.a);
+    FUSIUM_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const V scaled = alpha * V(other[i]);
+      x[i] = math::binary_post_op<kKind>(kReversed ? scaled : V(x[i]), kReversed ? V(x[i]) : scaled).value;
+    }
+  }
+};
+
+template <class... Steps>
+struct Chain {
+  static constexpr int kSteps = sizeof...(Steps);
+  using Params = ChainParams<kSteps>;
+
+  /// Applies the steps to values that are on their way to an Out. The `site` knows which elements they are: its
+  /// load<T, Access>(tensor, values) reads the same ones of an operand.
+  template <class Out, int kCount, class Site>
+  static FUSIUM_DEVICE void apply([[maybe_unused]] Accumulator<Out> (&x)[kCount], [[maybe_unused]] const Params& p, [[maybe_unused]] const Site& site) {
+    [[maybe_unused]] int step = 0;
+    (Steps::template apply<Out>(x, p.steps[step++], site), ...);
+  }
+
+  /// Calls body(tensor, bytes in an element) for each operand that streams from memory.
+  template <class Body>
+  static FUSIUM_DEVICE void for_each_stream([[maybe_unused]] const Params& p, [[maybe_unused]] Body body) {
+    [[maybe_unused]] int step = 0;
+    (visit<Steps>(p.steps[step++], body), ...);
+  }
+
+ private:
+  template <class Step, class Body>
+  static FUSIUM_DEVICE void visit([[maybe_unused]] const StepParams& p, [[maybe_unused]] Body body) {
+    if constexpr (Step::kStreams) body(p.other, static_cast<int>(sizeof(typename Step::Element)));
+  }
+};
+
+}  // namespace fusium::cuda

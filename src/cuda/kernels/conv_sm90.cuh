@@ -1,0 +1,195 @@
+// Linear layers and convolution on Hopper.
+//
+// A persistent block has one or two consumer warpgroups and a producer warpgroup. One producer warp loads patches of the
+// input by TMA, which fills the padding with zeros, and another loads weights. Where a patch has a halo it is loaded once
+// for all its taps, and consumers pick each tap's rows out of it with ldmatrix. Channels-first patches are transposed in
+// shared memory by the other two producer warps.
+//
+// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 128 of its 232 registers.
+#pragma once
+
+#include "cuda/kernels/conv_epilogue.cuh"
+#include "cuda/kernels/conv_sm90_config.hpp"
+#include "cuda/kernels/conv_sm90_producers.cuh"
+#include "cuda/kernels/mma.cuh"
+
+namespace fusium::cuda {
+
+template <class T, ConvSm90Config C, class Epilogue>
+class ConvSm90 {
+ public:
+  using Params = ConvSm90Params<typename Epilogue::Chain::Params>;
+  static constexpr int kMaxThreads = 384;
+  static constexpr int kMinBlocks = 1;
+
+  static FUSIUM_DEVICE void run(const Params& p) {
+    const int warp = warp_index();
+    const Block block{p};
+    if (warp == 0 && elect_one()) block.init_patches();
+    if (warp == 1 && elect_one()) block.init_weights();
+    synchronize_cluster<C.cluster>();
+
+    if (warp < 4) {
+      release_registers<C.transposes ? 56 : 40>();
+      const ConvProducers<T, C, typename Epilogue::Chain> producers{block};
+      if (warp == 0) producers.load_patches();
+      if (warp == 1) producers.load_weights();
+      if (warp > 1 && C.transposes) producers.transpose_patches(warp - 2);
+    } else {
+      claim_registers<C.transposes ? 224 : 232>();
+      Consumer(block, warp - 4).run();
+    }
+    if constexpr (C.cluster > 1) synchronize_cluster<C.cluster>();  // Its partner may still signal this block's barriers.
+  }
+
+ private:
+  using Block = ConvBlock<T, C, Params>;
+  static constexpr int kSums = C.strips * C.columns / 2;
+  static constexpr int kStepsInTap = C.chunk_bytes / 32;
+  static constexpr int kStepsInStage = C.stage_taps * kStepsInTap;
+  /// Whether a stage's last products still run while the next stage begins. Two sets of fragments take turns, and the
+  /// same one must come first in every stage.
+  static constexpr bool kOverlaps = !C.gathers || (kStepsInStage % 2 == 0 && C.x);
+
+  class Consumer {
+   public:
+    FUSIUM_DEVICE Consumer(const Block& block, int warp)
+        : block_(block), p_(block.p), warp_(warp), patches_(block.patch_ring()), weights_(block.weight_ring()), last_patch_(patches_), last_weights_(weights_) {}
+
+    FUSIUM_DEVICE void run() {
+      if (p_.lead > 0 && warp_ >= 4) { patches_.wait_until_full(); weights_.wait_until_full(); const long long t = clock64(); while (clock64() - t < p_.lead) {} __syncwarp(); }
+      block_.for_each_tile([&](const ConvTile& tile) {
+        multiply();
+        Epilogue::template finish<C.strips, C.columns>(C.flush_stages > 0 ? totals_ : sums_, p_.output, p_.chain, tile.group, tile.column,
+                                                       [&](int strip, int row) { return block_.row_at(tile, tile_row(strip, row)); });
+      });
+    }
+
+   private:
+    /// A warp's strips are neighbours where it may pick its rows, so that it writes longer runs of pixels.
+    FUSIUM_DEVICE int tile_row(int strip, int row) const {
+      return C.gathers ? (warp_ * C.strips + strip) * 16 + row : (warp_ / 4 * C.strips + strip) * 64 + warp_ % 4 * 16 + row;
+    }
+
+    FUSIUM_DEVICE void multiply() {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kSums; ++i) sums_[i] = totals_[i] = 0;
+      if constexpr (C.gathers) locate_rows();
+      int stage = 0;
+#pragma unroll 1
+      for (int patch = 0; patch < p_.patch.count; ++patch) {
+        patches_.wait_until_full();
+#pragma unroll 1
+        for (int tap = 0; tap < C.patch_taps; tap += C.stage_taps, ++stage) {
+          weights_.wait_until_full();
+          if constexpr (C.gathers) {
+            multiply_gathered(tap, stage > 0);
+          } else {
+            multiply_in_place(stage > 0);
+          }
+          weights_.advance();
+          if constexpr (!kOverlaps) finish_stage<0>();
+          if constexpr (C.flush_stages > 0) {
+            if (stage % C.flush_stages == C.flush_stages - 1) {
+              wait_for_products<0>();
+              pin(sums_);
+              flush(sums_, totals_);
+            }
+          }
+        }
+        if constexpr (C.gathers) {
+          __syncwarp();
+          patches_.release();
+        } else {
+          patches_.advance();
+        }
+      }
+      if constexpr (kOverlaps) finish_stage<0>();
+      pin(sums_);
+      if constexpr (C.flush_stages > 0) flush(sums_, totals_);
+    }
+
+    /// Waits for all products but the newest kPending, which leaves the oldest stage that is held free.
+    template <int kPending>
+    FUSIUM_DEVICE void finish_stage(bool held = true) {
+      wait_for_products<kPending>();
+      if (!held) return;
+      last_weights_.template release<C.cluster>();
+      if constexpr (!C.gathers) last_patch_.release();
+    }
+
+    FUSIUM_DEVICE void multiply_in_place(bool follows) {
+      pin(sums_);
+      begin_products();
+      FUSIUM_UNROLL
+      for (int step = 0; step < kStepsInTap; ++step) {
+        FUSIUM_UNROLL
+        for (int strip = 0; strip < C.strips; ++strip) {
+          const SwizzledTile<T, 64, Block::kChunk, C.chunk_bytes> rows(patches_.stage() * p_.patch.stride, warp_ / 4 * C.strips + strip);
+          Wgmma<T, C.columns>::template run<Major::k, Major::k>(sums_ + strip * C.columns / 2, rows.k_major(step),
+                                                                block_.weight_tile(weights_.stage(), 0, 0).k_major(step), true);
+        }
+      }
+      commit_products();
+      finish_stage<1>(follows);
+    }
+
+    /// Finds the patch's row that this lane hands to ldmatrix, for the first tap.
+    FUSIUM_DEVICE void locate_rows() {
+      FUSIUM_UNROLL
+      for (int strip = 0; strip < C.strips; ++strip) {
+        const Pixel place = p_.schedule.place_of(tile_row(strip, lane_index() % 16));
+        int row = p_.patch.skew;
+        FUSIUM_UNROLL
+        for (int d = 0; d < 4; ++d) row += place.at[d] * p_.patch.pitch[d];
+        rows_[strip] = shared_base() + (place.at[0] < p_.schedule.box[0].value ? row : 0) * C.chunk_bytes + lane_index() / 16 * 16;
+      }
+    }
+
+    FUSIUM_DEVICE void multiply_gathered(int first_tap, bool follows) {
+      FUSIUM_UNROLL
+      for (int step = 0; step < kStepsInStage; ++step) {
+        const int tap = step / kStepsInTap;
+        const u32 offset = patches_.stage() * p_.patch.stride + (C.patch_taps > 1 ? p_.patch.tap_rows[first_tap + tap] * C.chunk_bytes : 0);
+        wait_for_products<1>();
+        auto& a = fragments_[step % 2];
+        FUSIUM_UNROLL
+        for (int strip = 0; strip < C.strips; ++strip) {
+          load_matrices(a[strip].words, swizzle<C.chunk_bytes>(rows_[strip] + offset) ^ (step % kStepsInTap * 32));
+        }
+        FUSIUM_UNROLL
+        for (int strip = 0; strip < C.strips; ++strip) {
+          a[strip].prepare();
+          pin(a[strip].words);
+          if constexpr (C.math == F32Math::split) pin(a[strip].corrections);
+        }
+        if (step == 0) pin(sums_);
+        begin_products();
+        FUSIUM_UNROLL
+        for (int strip = 0; strip < C.strips; ++strip) {
+          float* const sums = sums_ + strip * C.columns / 2;
+          const auto weights = [&](int plane) { return block_.weight_tile(weights_.stage(), tap, plane).k_major(step % kStepsInTap); };
+          Wgmma<T, C.columns>::template run<Major::k>(sums, a[strip].words, weights(0), true);
+          if constexpr (C.math == F32Math::split) Wgmma<bf16, C.columns>::template run<Major::k>(sums, a[strip].corrections, weights(1), true);
+        }
+        commit_products();
+        // A branch between the wait and the loads would make the assembler serialize the products.
+        if (kOverlaps && step == 1 && follows) last_weights_.template release<C.cluster>();
+      }
+    }
+
+    const Block& block_;
+    const Params& p_;
+    int warp_;  ///< Among the consumers' warps.
+    Ring<> patches_;
+    Ring<> weights_;
+    Ring<> last_patch_;  ///< The oldest stages that products may still be reading.
+    Ring<> last_weights_;
+    u32 rows_[C.strips];
+    InputFragment<C.math == F32Math::split ? F32Math::split : F32Math::native> fragments_[2][C.strips];  ///< TMA has rounded TF32.
+    float sums_[kSums];
+    float totals_[kSums];
+  };
+};
+
+}  // namespace fusium::cuda

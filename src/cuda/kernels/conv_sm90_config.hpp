@@ -1,0 +1,102 @@
+// What the host and the sm90 matrix kernel agree on.
+#pragma once
+
+#include "cuda/kernels/conv_form.hpp"
+#include "cuda/kernels/tensor_map.hpp"
+
+namespace fusium::cuda {
+
+struct ConvSm90Config {
+  static constexpr int kMaxPatchTaps = 128;
+  static constexpr int kMaxStages = 16;
+  static constexpr int kBarrierBytes = 3 * 16 * kMaxStages;
+
+  int columns;      ///< In a tile.
+  int strips;       ///< Each consumer has this many times 64 rows.
+  int chunk_bytes;  ///< Of channels in a patch: 32, 64 or 128.
+  int patch_taps;   ///< How many taps read one patch.
+  int stage_taps;   ///< How many taps' weights are in one stage. It divides patch_taps.
+  bool gathers;     ///< Whether rows of the tile are picked out of the patch, through registers, or are the patch.
+  bool transposes;  ///< Whether patches arrive with channels first.
+  F32Math math;
+  int flush_stages;  ///< After how many stages the tensor cores' sums are added to ordinary ones; 0 for never.
+  int cluster;       ///< Blocks that share each load of weights.
+  int x;
+
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int planes() const { return math == F32Math::split ? 2 : 1; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const { return stage_taps * planes() * columns * chunk_bytes; }
+};
+
+/// A tile of the product.
+struct ConvTile {
+  Pixel first;
+  int group;
+  int column;
+};
+
+/// A tile's rows are a box of pixels. A strip here is one tile's worth of columns, in one group.
+struct ConvSchedule {
+  Divisor box[4];
+  Divisor boxes[3];  ///< Along the depth, height and width.
+  int row_tiles;     ///< Clusters' worth of boxes.
+  Divisor column_tiles;  ///< In a group.
+  int strips;
+  int band;  ///< All rows go through this many strips, whose weights stay in L2, before the next ones.
+  int count;
+
+  [[nodiscard]] FUSIUM_PORTABLE ConvTile at(int index, int cluster, int rank, int columns) const {
+    const u32 band_index = static_cast<u32>(index) / (band * row_tiles);
+    const u32 within = index - band_index * band * row_tiles;
+    const u32 width = lesser<u32>(band, strips - band_index * band);
+    int rest = static_cast<int>(within / width) * cluster + rank;
+    ConvTile tile{.first = {}, .group = static_cast<int>(band_index * band + within % width), .column = 0};
+    tile.column = column_tiles.take(tile.group) * columns;
+    for (int d = 3; d > 0; --d) tile.first.at[d] = boxes[d - 1].take(rest) * box[d].value;
+    tile.first.at[0] = rest * box[0].value;
+    return tile;
+  }
+
+  /// Where in the box a row of the tile is. Past the box, the first coordinate is too large.
+  [[nodiscard]] FUSIUM_PORTABLE Pixel place_of(int row) const {
+    Pixel place{};
+    for (int d = 3; d > 0; --d) place.at[d] = box[d].take(row);
+    place.at[0] = row;
+    return place;
+  }
+};
+
+/// A patch is the inputs, one chunk of channels each, that a tile reads through some taps: all of those along the inner
+/// axes, which then have a halo, and one along the others.
+struct PatchLayout {
+  Divisor outer_taps[3];  ///< 1 along an axis with a halo.
+  int count;      ///< In a tile.
+  int pitch[4];   ///< Rows of the patch from one pixel of the box to the next.
+  int skew;       ///< Inputs before the first that is needed, which align a channels-first load.
+  int pieces;     ///< A long line takes several loads.
+  int piece_step;  ///< Inputs from one to the next.
+  Divisor width;  ///< Of one.
+  int lines;      ///< Runs of `width` in all.
+  int bytes;      ///< That arrive.
+  int stride;     ///< From one stage to the next.
+  u16 tap_rows[ConvSm90Config::kMaxPatchTaps];
+};
+
+template <class Chain>
+struct ConvSm90Params {
+  TensorMap x;       ///< (channel, width, height, depth, batch), or with the first two swapped.
+  TensorMap weight;  ///< (channel, column, tap, group, plane).
+  ConvSchedule schedule;
+  PatchLayout patch;
+  int group_pitch;
+  // Shared memory holds, in order: patches, those that await transposing, weights, and barriers.
+  int patch_stages;
+  int raw_stages;
+  int weight_stages;
+  int weight_offset;
+  int barrier_offset;
+  int lead;
+  ConvOutput output;
+  Chain chain;
+};
+
+}  // namespace fusium::cuda

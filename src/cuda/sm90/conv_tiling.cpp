@@ -1,0 +1,205 @@
+#include "cuda/sm90/conv_tiling.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "cuda/tuning.hpp"
+
+namespace fusium::cuda::sm90 {
+namespace {
+
+constexpr int kMaxBox = 256;  // TMA's limit on each side.
+
+/// A few sizes worth trying along one axis, at most `most`: each cuts `length` as evenly as it can into multiples of `unit`.
+class Sides {
+ public:
+  Sides(int length, int most, int unit, int tries, int forced) {
+    if (forced > 0) { sides_[count_++] = forced; return; }
+    for (int side = lesser(most, round_up(length, unit)) / unit * unit; side >= unit && count_ < tries;) {
+      const int even = round_up(ceil_div(length, ceil_div(length, side)), unit);
+      sides_[count_++] = even;
+      side = lesser(ceil_div(even, 2), static_cast<int>(std::bit_floor(static_cast<u32>(greater(even - 1, 1)))));
+      side = even == unit ? 0 : greater(round_up(side, unit), unit);
+    }
+  }
+
+  [[nodiscard]] const int* begin() const { return sides_.data(); }
+  [[nodiscard]] const int* end() const { return sides_.data() + count_; }
+
+ private:
+  std::array<int, 8> sides_{};
+  int count_ = 0;
+};
+
+class Search {
+ public:
+  Search(const ConvProblem& p, const ConvForm& form, bool transposes, const GpuInfo& gpu)
+      : form_(form), gpu_(gpu), transposes_(transposes), math_(math_of(p)), flush_steps_(steps_between_flushes(p, form)),
+        element_bytes_(static_cast<int>(size_of(p.dtype()))),
+        output_bytes_(static_cast<int>(size_of(p.y.dtype))),
+        width_is_contiguous_(p.y.strides[ConvProblem::kWidth] == 1) {}
+
+  /// Four kinds of tile: the two largest that registers allow, a small one, and one narrow enough that a few rows occupy
+  /// every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four kernels.
+  ConvTiling run() {
+    const int most = flush_steps_ > 0 ? 128 : 256;
+    const auto even = [&](int limit) {
+      const int columns = ceil_div(form_.columns, ceil_div(form_.columns, limit));
+      return round_up(columns, columns > 96 ? 64 : columns > 16 ? 32 : 16);
+    };
+    const int cluster = knob("cluster", i64{form_.channels} * form_.taps() * element_bytes_ > 512 ? 2 : 1);
+    if (knob("cols", 0)) { try_kind(knob("cols", 0), knob("strips", 1), cluster); return best_; }
+    for (const int columns : {even(most), even(most / 2)}) {
+      try_kind(columns, lesser(most / columns, 4), columns >= 128 ? cluster : 1);
+      if (even(most) == even(most / 2) && columns <= 64) {
+        try_kind(columns, 2, 1);
+        break;
+      }
+    }
+    try_kind(even(128), 1, 1);
+    const int narrow = round_up(ceil_div(form_.columns * form_.groups, gpu_.multiprocessors), 16);
+    if (greater(narrow, 32) < even(128)) try_kind(greater(narrow, 32), 1, 1);
+    return best_;
+  }
+
+ private:
+  void try_kind(int columns, int strips, int cluster) {
+    ConvTiling t;
+    t.config = {.columns = columns, .strips = strips, .chunk_bytes = 0, .patch_taps = 0, .stage_taps = 0, .gathers = false,
+                .transposes = transposes_, .math = math_, .flush_stages = 0, .cluster = cluster, .x = 0};
+    const i64 channel_bytes = i64{form_.channels} * element_bytes_;
+    for (t.halo_axes = transposes_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
+      if (t.halo_axes > (transposes_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
+      if (knob("halo", t.halo_axes) != t.halo_axes) continue;
+      for (const int chunk : {128, 64, 32}) {
+        if (knob("chunk", chunk) != chunk) continue;
+        // A narrower chunk is for channels that would leave a wider one part empty, or for a patch that is too large.
+        const bool less_padding = chunk == 128 || round_up(channel_bytes, chunk) < round_up(channel_bytes, 2 * chunk);
+        if (transposes_ ? chunk != 64 : (chunk > 32 && channel_bytes <= chunk / 2) || (!less_padding && (chunk == 32 || t.halo_axes == 0))) continue;
+        t.config.chunk_bytes = chunk;
+        if (!choose_stage(t)) continue;
+        for (t.consumers = 2; t.consumers >= (strips == 1 && cluster == 1 ? 1 : 2); --t.consumers) try_boxes(t);
+      }
+    }
+  }
+
+  /// A stage of weights holds as many of a patch's taps as divide them and keep it small.
+  bool choose_stage(ConvTiling& t) const {
+    ConvSm90Config& c = t.config;
+    c.patch_taps = 1;
+    c.gathers = transposes_ || math_ == F32Math::split;
+    for (int axis = 0; axis < 3; ++axis) {
+      if (t.has_halo(axis)) c.patch_taps *= form_.axes[axis].taps;
+    }
+    if (c.patch_taps > ConvSm90Config::kMaxPatchTaps) return false;
+    c.gathers = c.gathers || c.patch_taps > 1;
+    c.stage_taps = lesser(c.patch_taps, knob("staps", 384 / c.chunk_bytes));
+    while (c.stage_taps > 1 && (c.patch_taps % c.stage_taps != 0 || c.stage_bytes() > 24 << 10)) --c.stage_taps;
+    c.flush_stages = ceil_div(flush_steps_, c.stage_taps * c.chunk_bytes / 32);
+    return true;
+  }
+
+  void try_boxes(ConvTiling& t) {
+    const auto& [depth, height, width] = form_.axes;
+    const int rows = 64 * t.config.strips * t.consumers;
+    const int unit = transposes_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
+    const bool line = form_.batch == 1 && depth.out == 1 && height.out == 1;
+    for (const int w : Sides(width.out, rows, unit, line ? 3 : 7, knob("tw", 0))) {
+      for (const int h : Sides(height.out, rows / w, 1, 4, knob("th", 0))) {
+        for (const int d : Sides(depth.out, rows / w / h, 1, 3, knob("td", 0))) {
+          const int n = ceil_div(form_.batch, ceil_div(form_.batch, lesser(rows / w / h / d, kMaxBox)));
+          t.box = {n, d, h, w};
+          if (!shape_patch(t) || !choose_buffers(t)) continue;
+          t.cycles = estimate(t);
+          if (best_.consumers == 0 || t.cycles < best_.cycles) best_ = t;
+        }
+      }
+    }
+  }
+
+  bool shape_patch(ConvTiling& t) const {
+    t.extent[0] = t.box[0];
+    t.pieces = 1;
+    for (int axis = 0; axis < 3; ++axis) {
+      const ConvAxis& a = form_.axes[axis];
+      if (t.has_halo(axis) && i64{t.box[1 + axis]} * a.stride > 1 << 14) return false;
+      t.extent[1 + axis] = t.has_halo(axis) ? a.span(t.box[1 + axis]) : t.box[1 + axis];
+      if (axis < 2 && t.extent[1 + axis] > kMaxBox / (t.has_halo(axis) ? 1 : a.stride)) return false;
+    }
+
+    int& width = t.extent[3];
+    const int vector = 16 / element_bytes_;
+    t.skew = transposes_ ? (-form_.axes[2].before % vector + vector) % vector : 0;
+    width = transposes_ ? round_up(t.skew + width, vector) : width;
+    const int limit = transposes_ ? kMaxBox - 8 : kMaxBox / (t.has_halo(2) ? 1 : form_.axes[2].stride) / 8 * 8;
+    if (width > limit) {
+      if (t.extent[0] * t.extent[1] * t.extent[2] > 1) return false;
+      t.pieces = ceil_div(width, limit);
+      width = round_up(ceil_div(width, t.pieces), 8);
+    }
+    if (transposes_ && element_bytes_ == 2 && width % 32 == 0) width += 8;  // Or channels would share banks.
+    return t.patch_rows() < 1 << 14;
+  }
+
+  bool choose_buffers(ConvTiling& t) const {
+    const ConvSm90Config& c = t.config;
+    t.patch_stride = round_up(greater(t.patch_rows(), c.gathers ? 0 : 64 * c.strips * t.consumers) * c.chunk_bytes, kTileAlignment);
+    const int room = gpu_.shared_bytes - ConvSm90Config::kBarrierBytes - (transposes_ ? 2 * t.patch_stride : 0);
+    // Both rings reach about equally far ahead.
+    const int stages_in_patch = c.patch_taps / c.stage_taps;
+    const int patches = std::clamp(room / (t.patch_stride + stages_in_patch * c.stage_bytes()), 2, ConvSm90Config::kMaxStages);
+    t.weight_stages = lesser((room - patches * t.patch_stride) / c.stage_bytes(), ConvSm90Config::kMaxStages);
+    t.patch_stages = transposes_ ? 2 : patches;
+    t.raw_stages = transposes_ ? patches : 0;
+    return t.weight_stages >= lesser(stages_in_patch + 1, 3);
+  }
+
+  /// A tile takes as long as the slowest of the tensor cores, shared memory and L2, and then its epilogue.
+  [[nodiscard]] double estimate(const ConvTiling& t) const {
+    constexpr double kL2BytesPerCycle = 36;
+    constexpr double kLoadLatency = 1200;
+    const ConvSm90Config& c = t.config;
+    const double patches = static_cast<double>(form_.taps() / c.patch_taps) * ceil_div(form_.channels, c.chunk_bytes / element_bytes_);
+    const double stages = patches * (c.patch_taps / c.stage_taps);
+    const double products = patches * c.patch_taps * (c.chunk_bytes / 32) * c.strips * t.consumers;
+    const double patch_bytes = patches * t.patch_rows() * c.chunk_bytes;
+    const double weight_bytes = stages * c.stage_bytes();
+
+    // ldmatrix reads eight rows at once, which share banks if they are strided or run over the end of a line.
+    const int w = t.box[3];
+    const double conflicts = (t.has_halo(2) ? std::gcd(form_.axes[2].stride, 8) : 1) * (t.extent[3] != w && w % 8 != 0 ? 1 + lesser(6.0 / w, 1) : 1);
+    const double tensor = products * c.planes() * c.columns / 2 * (t.consumers == 1 ? 1.15 : 1) + stages * 20;
+    const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) + (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
+    const double run_bytes = transposes_ ? t.extent[3] * element_bytes_ : c.chunk_bytes;
+    const double l2 = (patch_bytes * (1 + 24 / run_bytes) / 1.2 + weight_bytes / c.cluster) / kL2BytesPerCycle;
+    const double latency = kLoadLatency * std::max(patches / (greater(t.patch_stages, t.raw_stages) - 0.5), stages / t.weight_stages);
+    const double sector_use = width_is_contiguous_ && w < form_.axes[2].out ? lesser(w * form_.inner_phases * output_bytes_ / 64.0, 1) : 1;
+    const double epilogue = 300 + c.strips * c.columns * 5 / sector_use;
+
+    double row_tiles = ceil_div(form_.batch, t.box[0]);
+    for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
+    const double tiles = std::ceil(row_tiles / c.cluster) * c.cluster * form_.groups * ceil_div(form_.columns, c.columns);
+    const double slowest = std::max({tensor, shared, l2, latency});
+    return std::ceil(tiles / gpu_.multiprocessors) * (slowest + 0.1 * (shared + l2) + epilogue) + 300 * c.cluster;
+  }
+
+  const ConvForm& form_;
+  const GpuInfo& gpu_;
+  bool transposes_;
+  F32Math math_;
+  int flush_steps_;
+  int element_bytes_;
+  int output_bytes_;
+  bool width_is_contiguous_;
+  ConvTiling best_;
+};
+
+}  // namespace
+
+ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, bool transposes, const GpuInfo& gpu) {
+  return Search(problem, form, transposes, gpu).run();
+}
+
+}  // namespace fusium::cuda::sm90

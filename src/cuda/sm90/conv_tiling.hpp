@@ -1,0 +1,34 @@
+// How the sm90 matrix kernel cuts a convolution into tiles and patches.
+#pragma once
+
+#include <array>
+
+#include "cuda/conv_planning.hpp"
+#include "cuda/gpu_info.hpp"
+#include "cuda/kernels/conv_sm90_config.hpp"
+
+namespace fusium::cuda::sm90 {
+
+struct ConvTiling {
+  ConvSm90Config config{};
+  int consumers = 0;
+  int halo_axes = 0;            ///< How many of the axes, from the width outwards, have a halo.
+  std::array<int, 4> box{};     ///< A tile's outputs along the batch, depth, height and width.
+  std::array<int, 4> extent{};  ///< Its patch's inputs. The width is that of one piece.
+  int pieces = 1;
+  int skew = 0;
+  int patch_stride = 0;
+  int patch_stages = 0;
+  int raw_stages = 0;
+  int weight_stages = 0;
+  double cycles = 0;  ///< The estimate for the whole problem.
+
+  [[nodiscard]] bool has_halo(int axis) const { return axis >= 3 - halo_axes; }
+  [[nodiscard]] int patch_rows() const { return extent[0] * extent[1] * extent[2] * extent[3] * pieces; }
+};
+
+/// The tiling with the shortest estimated time. With `transposes` the kernel reads a channels-first x, and there may be
+/// none: then `consumers` is 0.
+ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, bool transposes, const GpuInfo& gpu);
+
+}  // namespace fusium::cuda::sm90
