@@ -12,7 +12,7 @@ namespace fusium::cpu {
 namespace {
 
 constexpr i64 kPatchBytes = 224 << 10;
-constexpr i64 kSumBytes = 160 << 10;
+constexpr i64 kSumBytes = 224 << 10;
 /// The steps that are summed in registers: 24 KB of AVX2's weights. Starting again from zero also keeps long sums
 /// accurate.
 constexpr i64 kMostSteps = 384;
@@ -166,17 +166,18 @@ double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Bloc
   const double depth =
       inputs * p.taps() * phases / (patch.axis(1).phases() * patch.axis(2).phases() * patch.axis(3).phases());
   const double tiles = std::ceil(rows / kernels.tile_rows) * panels;
-  // A step of a tile takes at least the latency of a multiply-add.
-  const double products = depth * greater(rows * vectors * cost::kMultiplyAdd, tiles * 4.5);
-  const double calls = tiles * phases * chunks * std::ceil(depth / phases / chunks / kMostSteps) * cost::kCall;
-  const double vector_bytes = kernels.lanes * static_cast<double>(size_of(sum_type(p.dtype())));
-  const double weights = depth * vectors * (packs_ahead(p, b) ? vector_bytes * cost::kStreamedByte : cost::kTranspose);
-  // Short pieces of rows are read more slowly.
-  const double staging = patch.volume() * (inputs / kernels.lanes * cost::stage(p) + (chunks - 1) * 10 + 2) /
+  const double products = depth * greater(rows * vectors * cost::kMultiplyAdd, tiles * cost::kLatency) +
+                          tiles * phases * chunks * std::ceil(depth / phases / chunks / kMostSteps) * cost::kCall;
+  const double bytes = depth * vectors * kernels.lanes * static_cast<double>(size_of(sum_type(p.dtype())));
+  const double multiplying = packs_ahead(p, b) ? cost::streaming(products, bytes, bytes * b.ranges() * b.groups)
+                                               : products + depth * vectors * 2 * cost::kTranspose;
+  // Each piece of a row begins with a wait for memory.
+  const double staging = patch.volume() *
+                         (inputs / kernels.lanes * cost::stage(p, kernels.lanes) + (chunks - 1) * cost::kCall + 2) /
                          (chunks > 1 ? 1 : lesser<double>(b.ranges(), b.rounds(threads)));
   const double across = p.y.strides[ConvProblem::kChannel] == 1 ? b.range : b.pixels.box_volume();
   const double finishing = b.pixels.box_volume() * vectors * (cost::kCopy + cost::kCall * kernels.lanes / across);
-  return b.rounds(threads) * (products + calls + weights + staging + finishing + cost::kTask * phases);
+  return b.rounds(threads) * (multiplying + staging + finishing + cost::kTask * phases);
 }
 
 Blocking plan(const ConvProblem& p, int threads) {

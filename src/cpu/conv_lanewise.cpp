@@ -1,5 +1,6 @@
 // Convolutions whose groups have too few output channels to fill a vector: depthwise ones above all. Every lane has an
 // input of its own, and the lanes are either output channels of several groups or neighbouring pixels.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -14,8 +15,15 @@ namespace {
 constexpr i64 kMostSteps = 2048;
 constexpr double kPatchBytes = 160 << 10;
 constexpr int kMostLanes = 16;
-/// Each multiply-add needs a load.
-constexpr double kStepCycles = 0.6;
+/// How many taps along an axis read neighbours, and can share their loads.
+int run_along(const ConvProblem& p, int axis) {
+  const ConvAxis& along = p.axes[axis];
+  if (p.transposed || along.stride > 1 || along.dilation > 1) return 1;
+  for (const int run : {7, 5, 3}) {
+    if (along.taps % run == 0) return run;
+  }
+  return 1;
+}
 
 class Lanewise : public ConvMethod {
  public:
@@ -38,24 +46,34 @@ class Lanewise : public ConvMethod {
         pitches_{.pixel = width_, .channel = staggered(patch_.pixels() * width_)},
         offsets_(tap_offsets(packer_.taps(), packer_.inputs(), pitches_)),
         planes_at_(scratch.reserve(packer_.inputs() * pitches_.channel, size_of(type_))),
-        rows_at_(scratch.reserve(blocking.pixels.box_volume() / blocking.pixels.box[3], sizeof(Row))) {
+        rows_at_(
+            scratch.reserve(blocking.pixels.box_volume() / blocking.pixels.box[channel_lanes ? 3 : 2], sizeof(Row))),
+        kernel_((channel_lanes ? kernels_.vector_weights
+                               : kernels_.scalar_weights)[run_along(p, channel_lanes ? 2 : 1) / 2]) {
     packing = {.format = packer_.format("lanes", width_, width_),
                .pieces = ceil_div(outputs_, width_),
                .elements = round_up(outputs_, width_) * packer_.depth()};
   }
 
-  /// For the output channels from `output` on, with a row for each of `starts`.
-  [[nodiscard]] Product product_for(const ConvTask& task, const Phase& phase, i64 output, const Patch::Outputs& starts,
-                                    Elements sums, const Pixels& strides) const {
-    auto* const rows = reinterpret_cast<Row*>(task.scratch + rows_at_);
+  [[nodiscard]] Row* rows_of(const ConvTask& task) const { return reinterpret_cast<Row*>(task.scratch + rows_at_); }
+
+  /// For the output channels from `output` on.
+  [[nodiscard]] Product product_for(const ConvTask& task, const Phase& phase, i64 output, int row_count,
+                                    Elements sums) const {
     const i64 first_step = phase.begin * packer_.inputs();
     return {.x = {task.scratch + planes_at_, type_},
-            .rows = rows,
-            .row_count = patch_.list_rows(starts, width_, strides, rows),
+            .rows = rows_of(task),
+            .row_count = row_count,
             .offsets = &offsets_[first_step],
             .steps = static_cast<int>(phase.count * packer_.inputs()),
             .weights = task.packed + (output * packer_.depth() + first_step * width_),
             .sums = sums};
+  }
+
+  [[nodiscard]] i64 first_input_of(i64 output) const { return output / per_group_ * packer_.inputs(); }
+  /// How many input channels some output channels read.
+  [[nodiscard]] i64 inputs_of(i64 output, i64 outputs) const {
+    return first_input_of(output + outputs - 1) + packer_.inputs() - first_input_of(output);
   }
 
   ProductKernels kernels_;
@@ -70,154 +88,150 @@ class Lanewise : public ConvMethod {
   std::vector<int> offsets_;
   i64 planes_at_;
   i64 rows_at_;
+  ProductKernels::Lanewise::value_type kernel_;
 };
 
 bool is_depthwise(const ConvProblem& p) { return p.in_channels() == 1 && p.out_channels() == 1; }
 
-/// The most input channels that a range of `outputs` channels reads.
-i64 inputs_of(const ConvProblem& p, i64 outputs) {
-  const i64 groups = outputs % p.out_channels() == 0 ? outputs / p.out_channels() : outputs / p.out_channels() + 2;
-  return lesser(groups, p.groups()) * p.in_channels();
+/// The most input channels that a vector of output channels reads.
+i64 inputs_per_vector(const ConvProblem& p, int lanes) {
+  return lesser(lanes / p.out_channels() + (lanes % p.out_channels() == 0 ? 0 : 2), p.groups()) * i64{p.in_channels()};
 }
 
 class ChannelLanes final : public Lanewise {
  public:
   ChannelLanes(const ConvProblem& p, const Blocking& blocking)
-      : Lanewise(p, blocking, true), spreads_(!is_depthwise(p)), staged_pitch_(blocking.chunk) {
-    sums_at_ = scratch.reserve(blocking.pixels.box_volume() * round_up(blocking.range, width_), size_of(type_));
-    if (spreads_) staged_at_ = scratch.reserve(patch_.pixels() * staged_pitch_, size_of(type_));
-    const ConvAxis& across = p.axes[2];
-    for (const int run : {3, 5, 7}) {
-      if (!p.transposed && across.stride == 1 && across.dilation == 1 && across.taps % run == 0) slide_ = run / 2;
-    }
-  }
+      : Lanewise(p, blocking, true),
+        spreads_(!is_depthwise(p)),
+        staged_pitch_(blocking.chunk),
+        staged_at_(spreads_ ? scratch.reserve(patch_.pixels() * staged_pitch_, size_of(type_)) : planes_at_),
+        sums_at_(scratch.reserve(blocking.pixels.box_volume() * staggered(round_up(blocking.range, width_)),
+                                 size_of(type_))) {}
 
   void compute(const ConvTask& task, Block& block) const override {
     const Elements sums{task.scratch + sums_at_, type_};
-    const Pixels strides = dense_strides(task.box.size, round_up(task.channels, width_));
+    const Pixels& size = task.box.size;
+    const Pixels strides = dense_strides(size, staggered(round_up(task.channels, width_)));
     set_sums(block, sums, strides, 1);
-    if (patch_.has_gaps()) std::memset(sums.data, 0, task.box.size[0] * strides[0] * size_of(type_));
+    if (patch_.has_gaps()) std::memset(sums.data, 0, size[0] * strides[0] * size_of(type_));
+    if (!task.same_box) patch_.clear(task.box, {task.scratch + staged_at_, type_}, patch_.pixels() * staged_pitch_);
     for (i64 channel = 0; channel < task.channels; channel += width_) {
-      fill_planes(task, channel);
+      fill_planes(task, task.channel + channel, lesser(width_, task.channels - channel));
       for (const Phase& phase : packer_.taps().phases) {
         Patch::Outputs starts = patch_.outputs(task.box, phase);
-        const auto count = static_cast<int>(std::exchange(starts.count[3], 1));
-        kernels_.slide[slide_](product_for(task, phase, task.channel + channel, starts, sums + channel, strides), count,
-                               static_cast<int>(strides[3] * lesser(patch_.axis(3).output_step(), task.box.size[3])));
+        const Line line{.count = static_cast<int>(std::exchange(starts.count[3], 1)),
+                        .x_step = width_,
+                        .sum_step = strides[3] * patch_.axis(3).output_step(),
+                        .run_step = 1};
+        const int rows = patch_.list_rows(starts, width_, strides, rows_of(task));
+        kernel_(product_for(task, phase, task.channel + channel, rows, sums + channel), line);
       }
     }
   }
 
  private:
   /// Gives each lane the input channels of its own group.
-  void fill_planes(const ConvTask& task, i64 channel) const {
-    const Elements planes{task.scratch + planes_at_, type_};
-    const Elements staged = spreads_ ? Elements{task.scratch + staged_at_, type_} : planes;
-    const i64 lanes = lesser(width_, task.channels - channel);
-    if (channel == 0 && !task.same_box) patch_.clear(task.box, staged, patch_.pixels() * staged_pitch_);
-    if (!spreads_) {
-      return patch_.stage(task.box, task.x + (task.channel + channel) * channel_stride_, lanes, false, planes,
-                          {width_, 1});
-    }
-    const i64 inputs = packer_.inputs();
-    const auto first_input_of = [&](i64 output) { return (task.channel + output) / per_group_ * inputs; };
-    const i64 first = first_input_of(0);
-    if (channel == 0) {
-      patch_.stage(task.box, task.x + first * channel_stride_, first_input_of(task.channels - 1) + inputs - first,
-                   false, staged, {staged_pitch_, 1});
-    }
+  void fill_planes(const ConvTask& task, i64 output, i64 lanes) const {
+    const Matrix staged{{task.scratch + staged_at_, type_}, staged_pitch_, 1};
+    const i64 first = first_input_of(output);
+    patch_.stage(task.box, task.x + first * channel_stride_, inputs_of(output, lanes), false, staged.start,
+                 {staged_pitch_, 1});
+    if (!spreads_) return;
     std::array<int, kMostLanes> sources{};
-    for (i64 lane = 0; lane < width_; ++lane) {
-      sources[lane] = static_cast<int>(first_input_of(channel + lesser(lane, lanes - 1)) - first);
-    }
-    for (i64 input = 0; input < inputs; ++input) {
-      kernels_.spread(staged + input, staged_pitch_, patch_.pixels(), sources.data(),
-                      planes + input * pitches_.channel);
-    }
+    for (i64 lane = 0; lane < width_; ++lane)
+      sources[lane] = static_cast<int>(first_input_of(output + lesser(lane, lanes - 1)) - first);
+    kernels_.spread(staged, patch_.pixels(), sources.data(), packer_.inputs(), {task.scratch + planes_at_, type_},
+                    pitches_.channel);
   }
 
   bool spreads_;
   i64 staged_pitch_;
-  int slide_ = 0;
-  i64 sums_at_ = 0;
-  i64 staged_at_ = 0;
+  i64 staged_at_;
+  i64 sums_at_;
 };
 
-/// A plane is taken as one long row, its halo included, so that narrow images fill the vectors too.
+/// Lines go down a plane, so that the taps of a filter's column share their loads. A plane of one row is one line.
 class PixelLanes final : public Lanewise {
  public:
-  PixelLanes(const ConvProblem& p, const Blocking& blocking) : Lanewise(p, blocking, false) {
-    const Pixels& box = blocking.pixels.box;
-    const i64 row = patch_.strides()[2];
-    const i64 plane = round_up(box[2] * row, kernels_.lanes);
-    strides_ = {box[1] * plane, plane, row, 1};
-    sums_at_ = scratch.reserve(blocking.range * box[0] * strides_[0], size_of(type_));
-  }
+  PixelLanes(const ConvProblem& p, const Blocking& blocking)
+      : Lanewise(p, blocking, false),
+        sums_at_(scratch.reserve(blocking.range * strides_of(blocking.pixels.box)[0] * blocking.pixels.box[0],
+                                 size_of(type_))) {}
 
   void compute(const ConvTask& task, Block& block) const override {
     const Elements planes{task.scratch + planes_at_, type_};
     const Elements sums{task.scratch + sums_at_, type_};
     const Pixels& size = task.box.size;
-    const i64 channel_pitch = size[0] * strides_[0];
-    set_sums(block, sums, strides_, channel_pitch);
-    const i64 inputs = packer_.inputs();
-    if (!task.same_box) patch_.clear(task.box, planes, inputs * pitches_.channel);
-    const Patch::Outputs starts{.first = {}, .count = {size[0], size[1], 1, 1}, .pixel = 0};
-    const auto vectors = static_cast<int>(ceil_div((size[2] - 1) * strides_[2] + size[3], kernels_.lanes));
+    const Pixels strides = strides_of(size);
+    const i64 channel_pitch = size[0] * strides[0];
+    set_sums(block, sums, strides, channel_pitch);
+    if (!task.same_box) patch_.clear(task.box, planes, packer_.inputs() * pitches_.channel);
+
+    const i64 vectors = ceil_div(size[3], kernels_.lanes);
+    const bool down = patch_.axis(2).length > 1;
+    const Line line = down ? Line{static_cast<int>(size[2]), patch_.strides()[2], strides[2], patch_.axis(3).axis.taps}
+                           : Line{static_cast<int>(vectors), kernels_.lanes, kernels_.lanes, 1};
+    const Patch::Outputs starts{.first = {}, .count = {size[0], size[1], 1, down ? vectors : 1}, .pixel = 0};
+    const int rows = patch_.list_rows(starts, 1, strides, rows_of(task), kernels_.lanes);
     for (i64 channel = 0; channel < task.channels; ++channel) {
       const i64 output = task.channel + channel;
       if (channel == 0 || output % per_group_ == 0) {
-        patch_.stage(task.box, task.x + output / per_group_ * inputs * channel_stride_, inputs, false, planes,
+        patch_.stage(task.box, task.x + first_input_of(output) * channel_stride_, packer_.inputs(), false, planes,
                      pitches_);
       }
-      kernels_.scale(
-          product_for(task, packer_.taps().phases[0], output, starts, sums + channel * channel_pitch, strides_),
-          vectors, kernels_.lanes);
+      kernel_(product_for(task, packer_.taps().phases[0], output, rows, sums + channel * channel_pitch), line);
     }
   }
 
  private:
-  Pixels strides_{};
-  i64 sums_at_ = 0;
+  [[nodiscard]] Pixels strides_of(Pixels size) const {
+    size[3] = round_up(size[3], kernels_.lanes);
+    return dense_strides(size, 1);
+  }
+
+  i64 sums_at_;
 };
 
 /// The cheapest of what consider(blocking, patch) makes of ever smaller boxes.
 template <class Consider>
-Blocking best_box(const ConvProblem& p, int lanes, i64 widest, const Consider& consider) {
+Blocking best_box(const ConvProblem& p, int lanes, i64 widest, const Pixels& unit, const Consider& consider) {
   Blocking best;
   if (i64{p.taps()} * p.in_channels() > kMostSteps || p.out_channels() > lanes) return best;
   for (i64 pixels = 4096; pixels >= 16; pixels /= 2) {
-    Blocking b{.pixels = pixel_grid(p, pixels, widest), .channels = p.y.shape[ConvProblem::kChannel]};
+    Blocking b{.pixels = pixel_grid(p, pixels, widest, unit), .channels = p.y.shape[ConvProblem::kChannel]};
     consider(b, Patch(p, b.pixels.box));
     if (b.cycles < best.cycles) best = b;
   }
   return best;
 }
 
-/// Planes that spill from L1 are read more slowly.
-double step_cycles(double plane_bytes) { return kStepCycles * (1 + plane_bytes / kPatchBytes / 2); }
+/// For a line of `count` vectors. Without runs each multiply-add needs a load, which `load_cycles` is the cost of.
+double line_cycles(double steps, double count, int run, double load_cycles, double plane_bytes) {
+  const double tiles = std::ceil(count / kLineTile);
+  const double loads = (count + tiles * (2 * run - 1)) / run * load_cycles;
+  const double spilled = plane_bytes > 24 << 10 ? 1.15 : 1;  // From L1.
+  return steps * std::max({count * cost::kMultiplyAdd, loads, tiles * 4.5}) * spilled + tiles * cost::kCall / 2;
+}
 
 Blocking plan_channel_lanes(const ConvProblem& p, int threads) {
   const int lanes = product_kernels(p.dtype(), false).lanes;
   const auto word = static_cast<double>(size_of(sum_type(p.dtype())));
-  return best_box(p, lanes, 64, [&](Blocking& b, const Patch& patch) {
+  return best_box(p, lanes, 64, {1, 1, 1, 1}, [&](Blocking& b, const Patch& patch) {
     const bool channels_last = p.y.strides[ConvProblem::kChannel] == 1;
-    b.range = lesser(even_piece(b.channels, channels_last ? 64 : 16, kMostLanes), b.channels);
-    b.chunk = is_depthwise(p) ? lanes : inputs_of(p, b.range);
+    b.range = lesser(even_piece(b.channels, channels_last ? 32 : 16, kMostLanes), b.channels);
+    b.chunk = is_depthwise(p) ? lanes : inputs_per_vector(p, lanes);
     const double pixels = b.pixels.box_volume();
     const double plane_bytes = patch.volume() * p.in_channels() * lanes * word;
-    if (greater(plane_bytes, greater(patch.volume() * b.chunk, pixels * b.range) * word) > kPatchBytes) return;
-    const double vectors = ceil_div(b.range, lanes);
-    const double per_spread = inputs_of(p, lanes) <= lanes + p.in_channels() ? 1.5 : lanes;
-    const double staging = is_depthwise(p) ? vectors * cost::stage(p)
-                                           : b.chunk * cost::stage(p) / lanes + vectors * p.in_channels() * per_spread;
+    if (std::max({plane_bytes, patch.volume() * b.chunk * word, 2 * pixels * b.range * word}) > kPatchBytes) return;
+    const double per_spread = b.chunk <= lanes + p.in_channels() ? 1.5 : lanes;
+    const double staging = b.chunk * cost::stage(p) / lanes + (is_depthwise(p) ? 0 : p.in_channels() * per_spread);
     double steps = static_cast<double>(p.taps()) * p.in_channels();
     for (int i = 1; i < 4; ++i) steps /= patch.axis(i).output_step();
-    const double rows = pixels / b.pixels.box[3];
-    const double products = steps * greater(pixels * step_cycles(plane_bytes), rows * 4.5);
-    const double finishing = pixels * (channels_last ? cost::kCopy : cost::kTranspose);
+    const double width = b.pixels.box[3];
+    const double row = line_cycles(steps, width, run_along(p, 2), 0.5, plane_bytes) + 2 * cost::kCall +
+                       width * (channels_last ? cost::kCopy : cost::kCopy + cost::kTranspose);
     b.cycles = b.rounds(threads) *
-               (patch.volume() * staging + vectors * (products + finishing + 2 * rows * cost::kCall) + cost::kTask);
+               (ceil_div(b.range, lanes) * (patch.volume() * staging + pixels / width * row) + cost::kTask);
   });
 }
 
@@ -228,22 +242,27 @@ Blocking plan_pixel_lanes(const ConvProblem& p, int threads) {
   const auto per_vector = [&](i64 stride) {
     return stride == 1 ? cost::kCopy : stride == 2 ? cost::kTranspose : 1.5 * lanes;
   };
-  return best_box(p, lanes, 256, [&](Blocking& b, const Patch& patch) {
+  const i64 height = p.axes[1].taps > 1 ? kLineTile : 1;
+  return best_box(p, lanes, 128, {1, 1, height, lanes}, [&](Blocking& b, const Patch& patch) {
     const Pixels& box = b.pixels.box;
     const double plane_bytes = patch.volume() * p.in_channels() * word;
     if (plane_bytes > kPatchBytes) return;
-    const double vectors = static_cast<double>(box[0] * box[1] * ceil_div(box[2] * patch.strides()[2], lanes));
-    b.range = lesser(even_piece(b.channels, static_cast<i64>(4096 / (vectors * lanes)), p.out_channels()), b.channels);
+    const double rows = static_cast<double>(box[0] * box[1] * box[2]);
+    const double across = ceil_div(box[3], lanes);
+    b.range =
+        lesser(even_piece(b.channels, static_cast<i64>(4096 / (rows * across * lanes)), p.out_channels()), b.channels);
     const bool narrow = box[3] < lanes;
     const double staging =
-        patch.volume() / lanes * per_vector(narrow ? 0 : p.x.strides[ConvProblem::kWidth] * p.axes[2].stride);
-    // Most loads straddle two vectors' places.
-    const double products = vectors * p.taps() * p.in_channels() * 1.4 * step_cycles(plane_bytes);
-    const double finishing = vectors * per_vector(narrow ? 0 : p.y.strides[ConvProblem::kWidth]);
-    const double rows = static_cast<double>(box[0] * box[1] * box[2]);
-    const double per_channel = (staging + rows * 4 + 4 * cost::kCall) * p.in_channels() / p.out_channels() + products +
-                               finishing + rows * 8 + cost::kTask / 2;
-    b.cycles = b.rounds(threads) * (b.range * per_channel + cost::kTask);
+        patch.volume() / lanes * per_vector(narrow ? 0 : p.x.strides[ConvProblem::kWidth] * p.axes[2].stride) +
+        patch.volume() / patch.axis(3).length * 4 + 4 * cost::kCall;
+    // Most loads are not aligned, and take twice as long.
+    const double count = patch.axis(2).length > 1 ? box[2] : across;
+    const double products =
+        rows * across / count * line_cycles(p.taps() * p.in_channels(), count, run_along(p, 1), 1, plane_bytes);
+    const double finishing =
+        rows * (across * per_vector(narrow ? 0 : p.y.strides[ConvProblem::kWidth]) + 8) + 4 * cost::kCall;
+    b.cycles = b.rounds(threads) *
+               (b.range * (staging * p.in_channels() / p.out_channels() + products + finishing) + cost::kTask);
   });
 }
 

@@ -100,16 +100,30 @@ std::unique_ptr<ConvMethod> make_unpacked_direct(const ConvProblem& problem, con
 
 /// The cost model, in cycles of one core.
 namespace cost {
-constexpr double kMultiplyAdd = 0.5;    ///< Of a vector.
-constexpr double kCopy = 2;             ///< A vector, from L2 or beyond.
-constexpr double kTranspose = 4;        ///< The same, turned on its way.
-constexpr double kStreamedByte = 0.03;  ///< Of weights that are fetched ahead while others are used.
-constexpr double kMemoryByte = 0.3;     ///< When the core has nothing else to do.
-constexpr double kCall = 40;            ///< Of a kernel.
+constexpr double kMultiplyAdd = 0.5;  ///< Of a vector.
+constexpr double kCopy = 2;           ///< A vector, from L2 or beyond.
+constexpr double kTranspose = 4;      ///< The same, turned on its way.
+constexpr double kCall = 40;          ///< Of a kernel.
 constexpr double kTask = 600;
+constexpr double kLatency = 4.5;  ///< Of a multiply-add, which a step of a tile takes at least.
+
+/// Copying a vector's worth of elements that lie `stride` apart.
+inline double gather(i64 stride, int lanes) { return stride == 1 ? kCopy : stride == 2 ? 2 * kCopy : 1.5 * lanes; }
 
 /// Staging a vector's worth of x, with channels across the lanes.
-inline double stage(const ConvProblem& p) { return p.x.strides[ConvProblem::kChannel] == 1 ? kCopy : kTranspose; }
+inline double stage(const ConvProblem& p, int lanes) {
+  if (p.x.strides[ConvProblem::kChannel] == 1) return kCopy;
+  return lesser(
+      kTranspose / kCopy * gather(p.x.strides[ConvProblem::kWidth] * (p.transposed ? 1 : p.axes[2].stride), lanes),
+      1.5 * lanes);
+}
+
+/// Products that take `cycles`, while `bytes` of weights that are `total` in all stream in behind them.
+inline double streaming(double cycles, double bytes, double total) {
+  constexpr double kCacheBytes = 12 << 20;
+  const double fetching = bytes * (total > kCacheBytes ? 0.2 : 0.08);
+  return greater(cycles, fetching) + lesser(cycles, fetching) / 4;
+}
 }  // namespace cost
 
 /// Boxes of about `pixels` outputs, as wide as `widest` allows. Where they cut an axis, they do so at multiples of

@@ -239,16 +239,15 @@ Blocking plan(const ConvProblem& p, int threads) {
 
       const double vectors = ceil_div(b.range, kernels.lanes);
       const double calls = std::ceil(tiles / kernels.tile_rows) * ceil_div(b.range, kernels.panel) * kWinogradPoints;
-      const double spilled =
-          input_bytes + tiles * kWinogradPoints * kernels.panel * sizeof(float) > kL2Bytes ? 1.12 : 1;
       const double products =
-          depth * greater(tiles * vectors * kWinogradPoints * cost::kMultiplyAdd, calls * 4.5) * spilled +
+          depth * greater(tiles * vectors * kWinogradPoints * cost::kMultiplyAdd, calls * cost::kLatency) +
           calls * std::ceil(depth / kMostSteps) * cost::kCall;
-      const double filter_bytes = kWinogradPoints * kernels.lanes * sizeof(float);
-      const double filters =
-          depth * vectors *
-          (packs_ahead(p, b) ? filter_bytes * cost::kStreamedByte : kTransform + 9 * cost::kTranspose);
-      const double inputs = input_vectors * (input_tiles * kTransform * spilled + patch.volume() * cost::stage(p)) /
+      const double bytes = depth * vectors * kWinogradPoints * kernels.lanes * sizeof(float);
+      const double packing = depth * vectors * (kTransform + 9 * 2 * cost::kTranspose);
+      const double multiplying =
+          packs_ahead(p, b) ? cost::streaming(products, bytes, bytes * b.ranges() * b.groups) : products + packing;
+      const double inputs = input_vectors *
+                            (input_tiles * kTransform + patch.volume() * cost::stage(p, kernels.lanes)) /
                             lesser<double>(b.ranges(), b.rounds(threads));
       const double outputs = vectors * (tiles * kTransform + b.pixels.box_volume() * cost::kCopy);
       b.cycles =

@@ -49,29 +49,37 @@ HWY_INLINE void for_each_vector(int count, const Body& body) {
 
 template <class Source, class T>
 void copy_transposing(Source source, i64 down, i64 across, T* target, i64 pitch, int rows, int columns) {
-  for (int next = 0; next < rows; next += kLanes) {
-    const int row = greater(lesser(next, rows - kLanes), 0);
-    for (int first = 0; first < columns; first += kLanes) {
-      const int column = lesser(first, columns - kLanes);
-      const i64 offset = row * down + column * across;
-      T* const corner = target + row * pitch + column;
-      if (down == 1 && rows >= kLanes) {
-        Vec square[kLanes];
-        FUSIUM_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = source.whole(offset + i * across);
-        transpose(square);
-        FUSIUM_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(square[i], corner + i * pitch);
-      } else {
-        const int count = lesser(rows, kLanes);
-        Vec square[kLanes];
-#pragma GCC unroll 1
-        for (int i = 0; i < kLanes; ++i) square[i] = source.part(offset + i * across, down, count);
-        transpose(square);
-        for (int i = 0; i < count; ++i) store(square[i], corner + i * pitch);
+  const auto for_each_square = [&](const auto& body) FUSIUM_LAMBDA {
+    // The side with the longer stride is gone through line by line: its lines may all fall into one set of the cache.
+    const bool along_source = across > pitch;
+    const int outer_count = along_source ? columns : rows;
+    const int inner_count = along_source ? rows : columns;
+    for (int outer = 0; outer < outer_count; outer += kLanes) {
+      for (int inner = 0; inner < inner_count; inner += kLanes) {
+        const i64 row = greater(lesser(along_source ? inner : outer, rows - kLanes), 0);
+        const i64 column = lesser(along_source ? outer : inner, columns - kLanes);
+        body(row * down + column * across, target + row * pitch + column);
       }
     }
+  };
+  if (down == 1 && rows >= kLanes) {
+    return for_each_square([&](i64 offset, T* corner) FUSIUM_LAMBDA {
+      Vec square[kLanes];
+      FUSIUM_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = source.whole(offset + i * across);
+      transpose(square);
+      FUSIUM_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(square[i], corner + i * pitch);
+    });
   }
+  const int count = lesser(rows, kLanes);
+  for_each_square([&](i64 offset, T* corner) FUSIUM_LAMBDA {
+    Vec square[kLanes];
+#pragma GCC unroll 1
+    for (int i = 0; i < kLanes; ++i) square[i] = source.part(offset + i * across, down, count);
+    transpose(square);
+    for (int i = 0; i < count; ++i) store(square[i], corner + i * pitch);
+  });
 }
 
 template <class T>
@@ -92,7 +100,10 @@ void copy_from(Source source, const Matrix& from, const Matrix& to, int rows, in
   const i64 pitch = to.row_stride;
   T* target = to.start.as<T>();
   const bool vectors = to.column_stride == 1 && columns >= kLanes;
-  if (vectors && across == 1) {
+  if (vectors && across == 1 && columns == kLanes) {
+#pragma GCC unroll 4
+    for (i64 row = 0; row < rows; ++row) store(source.whole(row * down), target + row * pitch);
+  } else if (vectors && across == 1) {
     for (i64 row = 0; row < rows; ++row, target += pitch) {
       for_each_vector(columns, [&](int i) FUSIUM_LAMBDA { store(source.whole(row * down + i), target + i); });
     }

@@ -15,6 +15,14 @@ struct Epilogue::Walk {
   int column_dimension;
 };
 
+/// Holds some rows of values between passes. The pitch is a whole number of vectors.
+struct Epilogue::Strip {
+  Elements start;
+  int rows;
+  int columns;
+  int pitch;
+};
+
 Epilogue::Epilogue(const TensorDesc& y, PostChain post)
     : y_(y), post_(std::move(post)), kernels_(post_kernels(sum_type(y.dtype))) {
   std::iota(order_.begin(), order_.end(), 0);
@@ -89,27 +97,43 @@ void Epilogue::finish(const Walk& walk, const Extents& position, const Strip& st
     copy(from, to, strip.rows, strip.columns);
     return to;
   };
-  if (x.start.dtype != strip.start.dtype) x = copy_to(x, strip.matrix());
+  const Matrix y = matrix_of({walk.y, y_.dtype}, y_.strides, walk.block.origin);
+  const Matrix held{strip.start, strip.pitch, 1};
+  const auto operand_of = [&](std::size_t i) {
+    const TensorDesc& desc = post_[i].other;
+    const Matrix other = matrix_of({walk.others[i], desc.dtype}, desc.strides, walk.block.origin);
+    if (desc.dtype == held.start.dtype && other.column_stride <= 1) return other;
+    // What is broadcast is converted once, and stays broadcast.
+    const bool one_row = other.row_stride == 0;
+    const bool one_column = other.column_stride == 0;
+    const Matrix converted{strip.start + kStripElements, one_row ? 0 : strip.pitch, one_column ? 0 : 1};
+    copy(other, converted, one_row ? 1 : strip.rows, one_column ? 1 : strip.columns);
+    return converted;
+  };
+  const auto suits_passes = [&](const Matrix& matrix) {
+    return matrix.start.dtype == held.start.dtype && matrix.column_stride == 1;
+  };
+  if (x.start.dtype != held.start.dtype || (!post_.empty() && !suits_passes(x))) x = copy_to(x, held);
 
+  alignas(double) std::array<std::byte, sizeof(double)> zero{};
   for (std::size_t i = 0; i < post_.size(); ++i) {
-    const PostStep& step = post_[i];
-    const bool binary = is_binary(step.kind);
-    if (x.start.data != strip.start.data && (!binary || x.column_stride != 1)) x = copy_to(x, strip.matrix());
-    Matrix other{};
-    if (binary) {
-      other = matrix_of({walk.others[i], step.other.dtype}, step.other.strides, walk.block.origin);
-      if (other.start.dtype != strip.start.dtype || other.column_stride > 1) {
-        // What is broadcast is converted once, and stays broadcast.
-        const Matrix converted{strip.start + (kStripElements + kStripSlack), other.row_stride == 0 ? 0 : strip.pitch,
-                               other.column_stride == 0 ? 0 : 1};
-        copy(other, converted, other.row_stride == 0 ? 1 : strip.rows, other.column_stride == 0 ? 1 : strip.columns);
-        other = converted;
-      }
-    }
-    kernels_.apply(step, strip, x, other);
-    x = strip.matrix();
+    const bool binary = is_binary(post_[i].kind);
+    // Adding minus zero changes no value.
+    const Matrix other = binary ? operand_of(i) : Matrix{{zero.data(), held.start.dtype}, 0, 0};
+    const double alpha = binary ? post_[i].a : -1;
+    if (post_[i].kind == PostKind::add && i + 1 < post_.size() && !is_binary(post_[i + 1].kind)) ++i;
+    const bool finishes = i + 1 == post_.size() && suits_passes(y) && strip.columns >= kernels_.lanes;
+    kernels_.apply({.step = post_[i],
+                    .rows = strip.rows,
+                    .columns = strip.columns,
+                    .x = x,
+                    .other = other,
+                    .alpha = alpha,
+                    .target = finishes ? y : held});
+    if (finishes) return;
+    x = held;
   }
-  copy_to(x, matrix_of({walk.y, y_.dtype}, y_.strides, walk.block.origin));
+  copy_to(x, y);
 }
 
 }  // namespace fusium::cpu

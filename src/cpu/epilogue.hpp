@@ -23,7 +23,7 @@ class Epilogue {
  public:
   /// A strip and an operand's copy of it take half of L1 in f32.
   static constexpr int kStripElements = 2048;
-  static constexpr std::size_t kScratchBytes = sizeof(double) * 2 * (kStripElements + kStripSlack);
+  static constexpr std::size_t kScratchBytes = sizeof(double) * 2 * kStripElements;
 
   Epilogue(const TensorDesc& y, PostChain post);
 
@@ -38,6 +38,7 @@ class Epilogue {
     i64 size;
   };
   struct Walk;
+  struct Strip;
 
   [[nodiscard]] std::array<Loop, 5> loops_for(const Block& block) const;
   void finish(const Walk& walk, const Extents& position, const Strip& strip) const;

@@ -59,10 +59,6 @@ FUSIUM_BINARY(with_sign_of, hn::CopySign(a[i], b[i]))
 FUSIUM_LANEWISE(if_negative, (const Bundle<kCount>& a, BundleArgument<kCount> b, BundleArgument<kCount> c),
                 hn::IfThenElse(hn::Lt(a[i], hn::Zero(kF)), b[i], c[i]))
 
-// These two are NaN if either operand is: a mask's true is one.
-FUSIUM_BINARY(minimum, hn::Or(hn::Min(a[i], b[i]), hn::VecFromMask(kF, hn::IsEitherNaN(a[i], b[i]))))
-FUSIUM_BINARY(maximum, hn::Or(hn::Max(a[i], b[i]), hn::VecFromMask(kF, hn::IsEitherNaN(a[i], b[i]))))
-
 // at_least(a, b) and at_most(a, b) are max(a, b) and min(a, b), but NaN where a is.
 #if HWY_ARCH_X86
 FUSIUM_BINARY(at_least, hn::Max(b[i], a[i]))  // The instruction gives its second operand if either is NaN.
@@ -71,6 +67,11 @@ FUSIUM_BINARY(at_most, hn::Min(b[i], a[i]))
 FUSIUM_BINARY(at_most, hn::IfThenElse(hn::Gt(a[i], b[i]), b[i], a[i]))
 FUSIUM_BINARY(at_least, hn::IfThenElse(hn::Lt(a[i], b[i]), b[i], a[i]))
 #endif
+
+// These two are NaN if either operand is: a mask's true is one. Where b is a constant, so is the mask.
+FUSIUM_BINARY(or_nan_of, hn::Or(a[i], hn::VecFromMask(kF, hn::IsNaN(b[i]))))
+FUSIUM_BINARY(minimum, or_nan_of<1>(at_most<1>(a[i], b[i]), b[i])[0])
+FUSIUM_BINARY(maximum, or_nan_of<1>(at_least<1>(a[i], b[i]), b[i])[0])
 
 /// Moves the low bits into the exponent.
 FUSIUM_UNARY(low_bits_as_exponent, hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kU, a[i]))))

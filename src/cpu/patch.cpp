@@ -175,9 +175,11 @@ Patch::Outputs Patch::outputs(const PixelBox& box, const Phase& phase) const {
   return result;
 }
 
-int Patch::list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_strides, Row* rows) const {
-  const Pixels within = strides();
-  const Pixels steps = per_axis([&](int i) { return sum_strides[i] * axes_[i].output_step(); });
+int Patch::list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_strides, Row* rows, i64 spacing) const {
+  Pixels within = strides();
+  Pixels steps = per_axis([&](int i) { return sum_strides[i] * axes_[i].output_step(); });
+  within[3] *= spacing;
+  steps[3] *= spacing;
   const i64 first_sum = dot(outputs.first, sum_strides);
   int count = 0;
   for_each_index(outputs.count, [&](const Pixels& at) {

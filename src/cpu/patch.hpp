@@ -93,8 +93,8 @@ class Patch {
     i64 pixel;  ///< Where the first reads the phase's first tap.
   };
   [[nodiscard]] Outputs outputs(const PixelBox& box, const Phase& phase) const;
-  /// Writes a Row for each of `outputs`, and returns how many.
-  int list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_strides, Row* rows) const;
+  /// Writes a Row for each of `outputs`, which lie `spacing` apart along the width, and returns how many.
+  int list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_strides, Row* rows, i64 spacing = 1) const;
 
  private:
   [[nodiscard]] i64 pixel_of(const Pixels& origin, const std::array<int, 4>& tap) const;

@@ -12,57 +12,60 @@ namespace {
 
 #include "core/portable/post_op_formulas.inc"
 
-/// Goes over the padding between rows too, which is cheaper than stopping at it.
-template <PostKind kKind>
-HWY_NOINLINE void apply_unary(const PostStep& step, const Strip& strip) {
-  constexpr int kCount = 4;
-  static_assert(kCount * kLanes <= kStripSlack);
-  using Values = Bundle<kCount>;
-  const Values a(static_cast<float>(step.a));
-  const Values b(static_cast<float>(step.b));
-  auto* values = strip.start.as<float>();
-  for (const float* const end = values + strip.rows * strip.pitch; values < end; values += kCount * kLanes) {
-    const Values x = Values::of([&](int i) FUSIUM_LAMBDA { return load(values + i * kLanes); });
-    const Values result = unary_post_op<kKind>(x, a, b);
-    FUSIUM_UNROLL
-    for (int i = 0; i < kCount; ++i) store(result[i], values + i * kLanes);
-  }
-}
-
-template <PostKind kKind, bool kReversed, bool kRepeated>
-HWY_NOINLINE void apply_binary(const PostStep& step, const Strip strip, const Matrix x, const Matrix other) {
-  using Value = Bundle<1>;
-  const Value alpha(static_cast<float>(step.a));
-  const auto combine = [&](Value value, Value operand) FUSIUM_LAMBDA {
-    return (kReversed ? binary_post_op<kKind>(alpha * operand, value)
-                      : binary_post_op<kKind>(value, alpha * operand))[0];
-  };
-  const int whole = strip.columns / kLanes * kLanes;
-  const int rest = strip.columns - whole;
-  for (i64 row = 0; row < strip.rows; ++row) {
-    const float* const values = x.start.as<float>() + row * x.row_stride;
-    const float* const operands = other.start.as<float>() + row * other.row_stride;
-    float* const target = strip.start.as<float>() + row * strip.pitch;
-    const Vec first = splat(*operands);
-#pragma GCC unroll 2
-    for (int i = 0; i < whole; i += kLanes)
-      store(combine(load(values + i), kRepeated ? first : load(operands + i)), target + i);
-    if (rest == 0) continue;
-    store(combine(hn::LoadN(kF, values + whole, rest), kRepeated ? first : hn::LoadN(kF, operands + whole, rest)),
-          target + whole);
-  }
-}
-
-void apply(const PostStep& step, const Strip& strip, const Matrix& x, const Matrix& other) {
-  with_post_kind(step.kind, [&]<PostKind kKind>() HWY_ATTR {
-    if constexpr (is_binary(kKind)) {
-      constexpr bool kOrdered = kKind == PostKind::sub || kKind == PostKind::div;
-      constexpr std::array kVariants{apply_binary<kKind, false, false>, apply_binary<kKind, false, true>,
-                                     apply_binary<kKind, kOrdered, false>, apply_binary<kKind, kOrdered, true>};
-      kVariants[(step.reversed ? 2 : 0) + (other.column_stride == 0 ? 1 : 0)](step, strip, x, other);
+template <PostKind kKind, bool kReversed>
+HWY_NOINLINE void apply_kind(const PostPass& pass) {
+  const Vec a = splat(static_cast<float>(pass.step.a));
+  const Vec b = splat(static_cast<float>(pass.step.b));
+  const Vec alpha = splat(static_cast<float>(pass.alpha));
+  const auto formula = [&]<class V>(const V& x, const V& other) FUSIUM_LAMBDA {
+    if constexpr (!is_binary(kKind)) {
+      return unary_post_op<kKind>(fma(other, alpha, x), V(a), V(b));
     } else {
-      apply_unary<kKind>(step, strip);
+      return kReversed ? binary_post_op<kKind>(other * alpha, x) : binary_post_op<kKind>(x, other * alpha);
     }
+  };
+  constexpr int kCount = 4;
+  const int columns = pass.columns;
+  const int last = greater(columns - kLanes, 0);
+  const i64 other_stride = pass.other.column_stride;
+  // An operand that a whole row shares is read from here, so that one loop serves both kinds.
+  HWY_ALIGN float repeated[kCount * kLanes];
+  for (i64 row = 0; row < pass.rows; ++row) {
+    const float* const x = pass.x.start.as<float>() + row * pass.x.row_stride;
+    const float* other = pass.other.start.as<float>() + row * pass.other.row_stride;
+    float* const target = pass.target.start.as<float>() + row * pass.target.row_stride;
+    if (other_stride == 0) {
+      if (row == 0 || pass.other.row_stride != 0) {
+        const Vec value = splat(*other);
+        for (int i = 0; i < kCount; ++i) store(value, repeated + i * kLanes);
+      }
+      other = repeated;
+    }
+    // The last vector may overlap the one before it, so it is read before anything is written.
+    const auto load_last = [&](const float* at) FUSIUM_LAMBDA {
+      return Bundle<1>(columns < kLanes ? load_first(at, columns) : load(at));
+    };
+    const Vec end = formula(load_last(x + last), load_last(other + last * other_stride))[0];
+    i64 column = 0;
+    const auto apply_next = [&]<int kVectors>() FUSIUM_LAMBDA {
+      const auto load_all = [](const float* at) FUSIUM_LAMBDA {
+        return Bundle<kVectors>::of([&](int i) FUSIUM_LAMBDA { return load(at + i * kLanes); });
+      };
+      const Bundle<kVectors> result = formula(load_all(x + column), load_all(other + column * other_stride));
+      FUSIUM_UNROLL
+      for (int i = 0; i < kVectors; ++i, column += kLanes) store(result[i], target + column);
+    };
+    while (column + (kCount - 1) * kLanes < last) apply_next.template operator()<kCount>();
+#pragma GCC unroll 1
+    while (column < last) apply_next.template operator()<1>();
+    store(end, target + last);
+  }
+}
+
+void apply(const PostPass& pass) {
+  with_post_kind(pass.step.kind, [&]<PostKind kKind>() HWY_ATTR {
+    constexpr bool kOrdered = kKind == PostKind::sub || kKind == PostKind::div;
+    (pass.step.reversed ? apply_kind<kKind, kOrdered> : apply_kind<kKind, false>)(pass);
   });
 }
 

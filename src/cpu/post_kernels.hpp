@@ -1,4 +1,4 @@
-// Each post-op as a pass over a strip of values that lies in L1.
+// Each post-op as a pass over a matrix.
 #pragma once
 
 #include "core/post_ops.hpp"
@@ -6,21 +6,20 @@
 
 namespace fusium::cpu {
 
-/// Values of the sum type. The pitch is a whole number of vectors, and kStripSlack elements after the end may be used.
-struct Strip {
-  Elements start;
+/// target = step(x), for matrices of the sum type, of which any may be the target itself. The column strides are 1, or
+/// 0 for `other`. Rows shorter than a vector are written as whole vectors.
+struct PostPass {
+  const PostStep& step;
   int rows;
   int columns;
-  int pitch;
-
-  [[nodiscard]] Matrix matrix() const { return {start, pitch, 1}; }
+  Matrix x;
+  /// A binary step's operand. A unary step is applied to x + alpha * other, which saves a bias its own pass.
+  Matrix other;
+  double alpha;
+  Matrix target;
 };
 
-constexpr int kStripSlack = 64;
-
-/// A unary step changes the strip in place. A binary one fills it from `x`, which may be the strip, and `other`. Both
-/// have the sum type; x has a column stride of 1, and other of 0 or 1.
-using PostKernel = void(const PostStep& step, const Strip& strip, const Matrix& x, const Matrix& other);
+using PostKernel = void(const PostPass& pass);
 
 struct PostKernels {
   int lanes;

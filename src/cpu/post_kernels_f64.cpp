@@ -20,17 +20,20 @@ double normal_tail(double t) { return std::erfc(t / std::numbers::sqrt2) / 2; }
 
 }  // namespace
 
-void apply_to_f64(const PostStep& step, const Strip& strip, const Matrix& x, const Matrix& other) {
-  with_post_kind(step.kind, [&]<PostKind kKind>() {
-    for (i64 row = 0; row < strip.rows; ++row) {
-      double* const values = strip.start.as<double>() + row * strip.pitch;
-      for (int i = 0; i < strip.columns; ++i) {
+void apply_to_f64(const PostPass& pass) {
+  const auto at = [](const Matrix& matrix, i64 row, i64 column) -> double& {
+    return matrix.start.as<double>()[row * matrix.row_stride + column * matrix.column_stride];
+  };
+  with_post_kind(pass.step.kind, [&]<PostKind kKind>() {
+    for (int row = 0; row < pass.rows; ++row) {
+      for (int i = 0; i < pass.columns; ++i) {
+        const double x = at(pass.x, row, i);
+        const double other = pass.alpha * at(pass.other, row, i);
+        double& result = at(pass.target, row, i);
         if constexpr (is_binary(kKind)) {
-          const double value = x.start.as<double>()[row * x.row_stride + i];
-          const double operand = step.a * other.start.as<double>()[row * other.row_stride + i * other.column_stride];
-          values[i] = step.reversed ? binary_post_op<kKind>(operand, value) : binary_post_op<kKind>(value, operand);
+          result = pass.step.reversed ? binary_post_op<kKind>(other, x) : binary_post_op<kKind>(x, other);
         } else {
-          values[i] = unary_post_op<kKind>(values[i], step.a, step.b);
+          result = unary_post_op<kKind>(x + other, pass.step.a, pass.step.b);
         }
       }
     }

@@ -4,6 +4,8 @@
 #define HWY_TARGET_INCLUDE "cpu/product_kernels.cpp"
 #include <hwy/foreach_target.h>
 
+#include <numeric>
+
 #include "cpu/microkernel-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,6 +18,12 @@ constexpr int kTileVectors = kAccumulators / kTileRows;
 
 template <class Real>
 constexpr int kLanesOf = static_cast<int>(hn::MaxLanes(hn::ScalableTag<Real>()));
+
+/// Makes the compiler hold a pointer as it is, where it would add up its parts again at each use.
+template <class T>
+HWY_INLINE void keep_address(const T*& pointer) {
+  asm("" : "+r"(pointer));
+}
 
 /// The size of the next tile, such that the last ones are equal: a small one has too few sums to hide their latency.
 template <int kMost>
@@ -39,7 +47,7 @@ HWY_NOINLINE void multiply_tile(const Product& p, const Row* rows, bool add, con
   FUSIUM_UNROLL
   for (int row = 0; row < kRows; ++row) {
     x[row] = p.x.as<Real>() + rows[row].x;
-    asm("" : "+r"(x[row]));  // Or the compiler adds the parts of each address anew at every step.
+    keep_address(x[row]);
   }
   Tile<kRows, kVectors, kKind, Real> tile;
   const Real* weights = p.weights.as<Real>();
@@ -79,23 +87,27 @@ void multiply(const Product& p, int vectors, bool add, const std::byte* next) {
 }
 
 template <class Real, bool kScalarWeights, int kRun, int kCount>
-HWY_NOINLINE void lanewise_tile(const Product& p, const Real* x, Real* target, i64 sum_step) {
+HWY_NOINLINE void lanewise_tile(const Product& p, const Line& line, const Real* x, Real* target) {
   const hn::ScalableTag<Real> tag;
-  constexpr int kWidth = kLanesOf<Real>;
+  // Constants where they can be: channel lanes go along a row of a plane.
+  const i64 x_step = kScalarWeights ? line.x_step : kLanesOf<Real>;
+  const i64 run_step = kScalarWeights && kRun > 1 ? line.run_step : 1;
   Tile<kCount, 1, Words32::floats, Real> tile;
-  const Real* weights = p.weights.as<Real>();
+  const Real* const weights = p.weights.as<Real>();
+  i64 runs_left = run_step;  // Runs interleave; after those come the next.
 #pragma GCC unroll 1
-  for (int step = 0; step < p.steps; step += kRun, weights += kScalarWeights ? kRun : kRun * kWidth) {
+  for (i64 step = 0; step < p.steps; ++step) {
     const Real* inputs = x + p.offsets[step];
-    asm("" : "+r"(inputs));
     hn::Vec<decltype(tag)> factors[kRun];
     FUSIUM_UNROLL
     for (int tap = 0; tap < kRun; ++tap) {
-      factors[tap] = kScalarWeights ? hn::Set(tag, weights[tap]) : hn::LoadU(tag, weights + tap * kWidth);
+      const i64 at = step + tap * run_step;
+      factors[tap] = kScalarWeights ? hn::Set(tag, weights[at]) : hn::LoadU(tag, weights + at * kLanesOf<Real>);
     }
     FUSIUM_UNROLL
-    for (int i = 0; i < kCount + kRun - 1; ++i) {
-      auto input = hn::LoadU(tag, inputs + i * kWidth);
+    for (int i = 0; i < kCount + kRun - 1; ++i, inputs += x_step) {
+      if (kScalarWeights || i == 0) keep_address(inputs);
+      auto input = hn::LoadU(tag, inputs);
       if constexpr (kRun > 1) keep_in_register(input);
       FUSIUM_UNROLL
       for (int tap = 0; tap < kRun; ++tap) {
@@ -103,58 +115,88 @@ HWY_NOINLINE void lanewise_tile(const Product& p, const Real* x, Real* target, i
           tile.sums[i - tap][0] = hn::MulAdd(input, factors[tap], tile.sums[i - tap][0]);
       }
     }
+    if (--runs_left == 0) {
+      runs_left = run_step;
+      step += (kRun - 1) * run_step;
+    }
   }
+  const i64 sum_step = line.sum_step;
   tile.for_each([&](int i, int) FUSIUM_LAMBDA { hn::StoreU(tile.sums[i][0], tag, target + i * sum_step); });
 }
 
 template <class Real, bool kScalarWeights, int kRun>
-void lanewise(const Product& p, int count, int sum_step) {
-  constexpr int kMost = lesser(HWY_REGISTERS - 1 - kRun, 10);  // Ten sums hide the latency of two multipliers.
+void lanewise(const Product& p, const Line& line) {
+  constexpr int kMost = lesser(HWY_REGISTERS - 1 - kRun, kLineTile);
   static constexpr auto kTiles =
       table_of<kMost>([]<int kCount>() { return &lanewise_tile<Real, kScalarWeights, kRun, kCount>; });
   for (const Row& row : std::span(p.rows, p.row_count)) {
-    for (int first = 0; first < count;) {
-      const int size = next_tile<kMost>(count - first);
-      kTiles[size - 1](p, p.x.as<Real>() + row.x + first * kLanesOf<Real>,
-                       p.sums.as<Real>() + row.sum + first * sum_step, sum_step);
+    for (int first = 0; first < line.count;) {
+      const int size = next_tile<kMost>(line.count - first);
+      kTiles[size - 1](p, line, p.x.as<Real>() + row.x + first * line.x_step,
+                       p.sums.as<Real>() + row.sum + first * line.sum_step);
       first += size;
     }
   }
 }
 
+template <class Real, bool kScalarWeights>
+constexpr ProductKernels::Lanewise lanewise_kernels() {
+  // f64 is too rare to be worth the code for runs.
+  return table_of<4>([]<int kEntry>() {
+    return &lanewise < Real, kScalarWeights, std::is_same_v<Real, float> ? 2 * kEntry - 1 : 1 > ;
+  });
+}
+
 template <class Real>
-void spread(Elements patch, i64 pitch, i64 pixels, const int* channels, Elements target) {
+void spread(const Matrix& patch, i64 pixels, const int* channels, i64 planes, Elements target, i64 plane_pitch) {
   const hn::ScalableTag<Real> tag;
   const hn::RebindToSigned<decltype(tag)> integers;
+  using Integer = hn::TFromD<decltype(integers)>;
   constexpr int kWidth = kLanesOf<Real>;
-  hn::TFromD<decltype(integers)> distances[kWidth];
-  for (int i = 0; i < kWidth; ++i) distances[i] = channels[i] - channels[0];
-  const auto indices = hn::LoadU(integers, distances);
-  const auto for_each_pixel = [&](const auto& vector_at) FUSIUM_LAMBDA {
+  constexpr int kBlock = 16 / sizeof(Real);
+  const Real* const source = patch.start.as<Real>();
+  const i64 pitch = patch.row_stride;
+  for (i64 plane = 0; plane < planes; ++plane) {
+    Integer sources[kWidth];
+    u8 bytes[kWidth * sizeof(Real)];
+    bool within_blocks = true;
+    for (int i = 0; i < kWidth; ++i) {
+      sources[i] = static_cast<Integer>(channels[i] + plane);
+      within_blocks = within_blocks && sources[i] / kBlock == i / kBlock;
+      std::iota(&bytes[i * sizeof(Real)], &bytes[i * sizeof(Real)] + sizeof(Real), sources[i] % kBlock * sizeof(Real));
+    }
+    Real* const first = target.as<Real>() + plane * plane_pitch;
+    const auto for_each_pixel = [&](const auto& vector_at) FUSIUM_LAMBDA {
 #pragma GCC unroll 4
-    for (i64 i = 0; i < pixels; ++i) hn::StoreU(vector_at(i), tag, target.as<Real>() + i * kWidth);
-  };
-  const Real* const source = patch.as<Real>() + channels[0];
-  if (distances[kWidth - 1] < kWidth) {
-    const auto lanes = hn::IndicesFromVec(tag, indices);
-    for_each_pixel([&](i64 i)
-                       FUSIUM_LAMBDA { return hn::TableLookupLanes(hn::LoadU(tag, source + i * pitch), lanes); });
-  } else {
-    for_each_pixel([&](i64 i) FUSIUM_LAMBDA { return hn::GatherIndex(tag, source + i * pitch, indices); });
+      for (i64 i = 0; i < pixels; ++i) hn::StoreU(vector_at(source + i * pitch), tag, first + i * kWidth);
+    };
+    // From the cheapest shuffle to the most general.
+    if (within_blocks) {
+      const hn::Repartition<u8, decltype(tag)> octets;
+      const auto order = hn::LoadU(octets, bytes);
+      for_each_pixel([&](const Real* at) FUSIUM_LAMBDA {
+        return hn::BitCast(tag, hn::TableLookupBytes(hn::BitCast(octets, hn::LoadU(tag, at)), order));
+      });
+    } else if (const Integer least = sources[0]; sources[kWidth - 1] - least < kWidth) {
+      const auto order = hn::IndicesFromVec(tag, hn::Sub(hn::LoadU(integers, sources), hn::Set(integers, least)));
+      for_each_pixel([&](const Real* at)
+                         FUSIUM_LAMBDA { return hn::TableLookupLanes(hn::LoadU(tag, at + least), order); });
+    } else {
+      const auto order = hn::LoadU(integers, sources);
+      for_each_pixel([&](const Real* at) FUSIUM_LAMBDA { return hn::GatherIndex(tag, at, order); });
+    }
   }
 }
 
 template <class Real, Words32 kKind>
 ProductKernels kernels_for() {
-  constexpr bool kSlides = std::is_same_v<Real, float>;  // f64 is too rare to be worth the code.
   return {.lanes = kLanesOf<Real>,
           .tile_rows = kTileRows,
           .panel = kTileVectors * kLanesOf<Real>,
           .pairs = kKind == Words32::pairs,
           .multiply = multiply<Real, kKind>,
-          .scale = lanewise<Real, true, 1>,
-          .slide = {lanewise<Real, false, 1>, lanewise < Real, false, kSlides ? 3 : 1 >, lanewise < Real, false,
-                    kSlides ? 5 : 1 >, lanewise < Real, false, kSlides ? 7 : 1 > },
+          .vector_weights = lanewise_kernels<Real, false>(),
+          .scalar_weights = lanewise_kernels<Real, true>(),
           .spread = spread<Real>};
 }
 

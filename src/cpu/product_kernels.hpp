@@ -16,6 +16,17 @@ struct Product {
   Elements sums;
 };
 
+/// Evenly spaced vectors in x and in the sums.
+struct Line {
+  int count;
+  i64 x_step;
+  i64 sum_step;
+  int run_step;  ///< From one step of a run to the next.
+};
+
+/// Enough sums to hide the latency of two multipliers.
+constexpr int kLineTile = 10;
+
 struct ProductKernels {
   int lanes;
   int tile_rows;
@@ -26,16 +37,16 @@ struct ProductKernels {
   /// Meanwhile it fetches as many weights from `next` on.
   void (*multiply)(const Product& product, int vectors, bool add, const std::byte* next);
 
-  /// Here x is a vector. Each row is `count` vectors that follow each other in x, and lie `sum_step` apart in the sums.
-  using Lanewise = void(const Product& product, int count, int sum_step);
+  /// Here x is a vector, and each row is the start of a Line. Entry i expects the steps to come in runs of 2 i + 1 that
+  /// read neighbours along the line, and loads each of those once.
+  using Lanewise = std::array<void (*)(const Product& product, const Line& line), 4>;
+  /// A step's weight is a vector.
+  Lanewise vector_weights;
   /// A step's weight is one scalar.
-  Lanewise* scale;
-  /// A step's weight is a vector. Entry i expects steps in runs of 2 i + 1 that read neighbouring vectors, and loads
-  /// each of those once.
-  std::array<Lanewise*, 4> slide;
+  Lanewise scalar_weights;
 
-  /// Makes a vector of each of `pixels` pixels, whose lane i is channel `channels[i]`. Those never fall.
-  void (*spread)(Elements patch, i64 pitch, i64 pixels, const int* channels, Elements target);
+  /// Makes `planes` planes of a vector for each pixel of a patch. Lane i of plane p is channel `channels[i] + p`.
+  void (*spread)(const Matrix& patch, i64 pixels, const int* channels, i64 planes, Elements target, i64 plane_pitch);
 };
 
 /// Those of the best instruction set, for x and weights of `dtype`.
