@@ -120,8 +120,8 @@ Refusal check(const ConvProblem&) { return std::nullopt; }
 std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads) {
   if (problem.x.elements() == 0) return prepare_empty_sum(problem, threads);
   const ConvAlgorithm* best = &kDirect;
-  Blocking blocking = kDirect.plan(problem, threads);
-  for (const ConvAlgorithm* algorithm : {&kWinograd, &kChannelLanes, &kPixelLanes, &kFewRows}) {
+  Blocking blocking;
+  for (const ConvAlgorithm* algorithm : kConvAlgorithms) {
     if (const Blocking other = algorithm->plan(problem, threads); other.cycles < blocking.cycles) {
       best = algorithm;
       blocking = other;

@@ -39,7 +39,7 @@ class Direct final : public ConvMethod {
         patch_(p, blocking.pixels.box),
         packer_(p, patch_, kernels_.pairs),
         type_(sum_type(p.dtype())),
-        outputs_(p.out_channels()),
+        panels_{p.groups(), p.out_channels(), kernels.lanes, kernels.panel},
         chunk_(blocking.chunk),
         channel_stride_(p.x.strides[ConvProblem::kChannel] * (kernels_.pairs ? 2 : 1)),
         pitches_(stages_planes(p, kernels_) ? Pitches{1, patch_.pixels()} : Pitches{staggered(chunk_), 1}),
@@ -51,18 +51,16 @@ class Direct final : public ConvMethod {
     rows_at_ = scratch.reserve(pixels, sizeof(Row));
     if (ahead) {
       packing = {.format = packer_.format("panels", kernels_.panel, kernels_.lanes),
-                 .pieces = p.groups() * ceil_div(outputs_, kernels_.panel),
-                 .elements = panel_start(p.groups(), 0)};
+                 .pieces = panels_.count(),
+                 .elements = panels_.total_width() * packer_.depth()};
     } else {
-      panel_at_ = scratch.reserve(chunk_ * p.taps() * panel_at(0, 0).width, size_of(type_));
+      panel_at_ = scratch.reserve(chunk_ * p.taps() * panels_.at(0).width, size_of(type_));
     }
   }
 
   void pack(i64 piece, Elements weight, Elements packed) const override {
-    const i64 panels = ceil_div(outputs_, kernels_.panel);
-    const i64 group = piece / panels;
-    const i64 output = piece % panels * kernels_.panel;
-    packer_.pack(weight, panel_at(group, output), packed + panel_start(group, output));
+    const Panel panel = panels_.at(piece);
+    packer_.pack(weight, panel, packed + panels_.start(panel) * packer_.depth());
   }
 
   void compute(const ConvTask& task, Block& block) const override {
@@ -98,15 +96,6 @@ class Direct final : public ConvMethod {
  private:
   [[nodiscard]] i64 sum_pitch(i64 channels) const { return staggered(round_up(channels, kernels_.lanes)); }
 
-  [[nodiscard]] PanelPacker::Panel panel_at(i64 group, i64 output) const {
-    const i64 count = lesser(outputs_ - output, kernels_.panel);
-    return {.first_output = group * outputs_ + output, .outputs = count, .width = round_up(count, kernels_.lanes)};
-  }
-
-  [[nodiscard]] i64 panel_start(i64 group, i64 output) const {
-    return (group * round_up(outputs_, kernels_.lanes) + output) * packer_.depth();
-  }
-
   /// One chunk of one phase, against each of the task's panels.
   void multiply(const ConvTask& task, const Phase& phase, i64 input, const Product& whole) const {
     const i64 inputs = lesser(chunk_, packer_.inputs() - input);
@@ -114,13 +103,13 @@ class Direct final : public ConvMethod {
     const i64 steps = even_piece(depth, kMostSteps);
     const i64 first_row = phase.begin * packer_.inputs() + input * phase.count;
     for (i64 channel = 0; channel < task.channels; channel += kernels_.panel) {
-      const PanelPacker::Panel panel = panel_at(task.group, task.channel + channel);
+      const Panel panel = panels_.at(task.group, task.channel + channel);
       Elements weights{task.scratch + panel_at_, type_};
       Elements next_panel = weights;
       if (task.packed.data == nullptr) {
         packer_.pack(task.weight, panel, phase, input, inputs, weights);
       } else {
-        weights = task.packed + (panel_start(task.group, task.channel + channel) + first_row * panel.width);
+        weights = task.packed + (panels_.start(panel) * packer_.depth() + first_row * panel.width);
         next_panel = weights + packer_.depth() * panel.width;
       }
       Product product = whole;
@@ -139,7 +128,7 @@ class Direct final : public ConvMethod {
   Patch patch_;
   PanelPacker packer_;
   DType type_;
-  i64 outputs_;
+  PanelGrid panels_;
   i64 chunk_;
   i64 channel_stride_;
   Pitches pitches_;
@@ -175,9 +164,10 @@ double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Bloc
   const double staging = patch.volume() *
                          (inputs / kernels.lanes * cost::stage(p, kernels.lanes) + (chunks - 1) * cost::kCall + 2) /
                          (chunks > 1 ? 1 : lesser<double>(b.ranges(), b.rounds(threads)));
-  const double across = p.y.strides[ConvProblem::kChannel] == 1 ? b.range : b.pixels.box_volume();
-  const double finishing = b.pixels.box_volume() * vectors * (cost::kCopy + cost::kCall * kernels.lanes / across);
-  return b.rounds(threads) * (multiplying + staging + finishing + cost::kTask * phases);
+  const double finishing = cost::finish(p, b, kernels.lanes);
+  const double packing =
+      p.constant == nullptr && packs_ahead(p, b) ? depth * vectors * b.ranges() * b.groups * 3 * cost::kTranspose : 0;
+  return packing / threads + b.rounds(threads) * (multiplying + staging + finishing + cost::kTask * phases);
 }
 
 Blocking plan(const ConvProblem& p, int threads) {

@@ -14,6 +14,7 @@ namespace {
 /// A sum stays in one register throughout; longer ones would lose too many digits.
 constexpr i64 kMostSteps = 2048;
 constexpr double kPatchBytes = 160 << 10;
+constexpr double kSumBytes = 256 << 10;
 constexpr int kMostLanes = 16;
 /// How many taps along an axis read neighbours, and can share their loads.
 int run_along(const ConvProblem& p, int axis) {
@@ -209,8 +210,9 @@ Blocking best_box(const ConvProblem& p, int lanes, i64 widest, const Pixels& uni
 double line_cycles(double steps, double count, int run, double load_cycles, double plane_bytes) {
   const double tiles = std::ceil(count / kLineTile);
   const double loads = (count + tiles * (2 * run - 1)) / run * load_cycles;
-  const double spilled = plane_bytes > 24 << 10 ? 1.15 : 1;  // From L1.
-  return steps * std::max({count * cost::kMultiplyAdd, loads, tiles * 4.5}) * spilled + tiles * cost::kCall / 2;
+  const double spilled = plane_bytes > 32 << 10 ? 1.1 : 1;  // From L1.
+  return steps * std::max({count * cost::kMultiplyAdd, loads, tiles * cost::kLatency}) * spilled +
+         tiles * cost::kCall / 2;
 }
 
 Blocking plan_channel_lanes(const ConvProblem& p, int threads) {
@@ -218,18 +220,22 @@ Blocking plan_channel_lanes(const ConvProblem& p, int threads) {
   const auto word = static_cast<double>(size_of(sum_type(p.dtype())));
   return best_box(p, lanes, 64, {1, 1, 1, 1}, [&](Blocking& b, const Patch& patch) {
     const bool channels_last = p.y.strides[ConvProblem::kChannel] == 1;
-    b.range = lesser(even_piece(b.channels, channels_last ? 32 : 16, kMostLanes), b.channels);
     b.chunk = is_depthwise(p) ? lanes : inputs_per_vector(p, lanes);
     const double pixels = b.pixels.box_volume();
     const double plane_bytes = patch.volume() * p.in_channels() * lanes * word;
-    if (std::max({plane_bytes, patch.volume() * b.chunk * word, 2 * pixels * b.range * word}) > kPatchBytes) return;
+    if (greater(plane_bytes, patch.volume() * b.chunk * word) > kPatchBytes) return;
+    // Where channels are last, the more of them a task has, the longer the runs that it reads and writes.
+    const i64 share = ceil_div(b.channels, ceil_div<i64>(threads, b.pixels.count()));
+    const i64 most = channels_last ? lesser(share, static_cast<i64>(kSumBytes / (pixels * word))) : 1;
+    b.range = lesser(even_piece(b.channels, most, kMostLanes), b.channels);
     const double per_spread = b.chunk <= lanes + p.in_channels() ? 1.5 : lanes;
-    const double staging = b.chunk * cost::stage(p) / lanes + (is_depthwise(p) ? 0 : p.in_channels() * per_spread);
+    const double staging =
+        b.chunk * cost::stage(p, lanes) / lanes + (is_depthwise(p) ? 0 : p.in_channels() * per_spread);
     double steps = static_cast<double>(p.taps()) * p.in_channels();
     for (int i = 1; i < 4; ++i) steps /= patch.axis(i).output_step();
     const double width = b.pixels.box[3];
     const double row = line_cycles(steps, width, run_along(p, 2), 0.5, plane_bytes) + 2 * cost::kCall +
-                       width * (channels_last ? cost::kCopy : cost::kCopy + cost::kTranspose);
+                       width * (cost::kCopy + (channels_last ? cost::kCall * lanes / 4 / b.range : cost::kTranspose));
     b.cycles = b.rounds(threads) *
                (ceil_div(b.range, lanes) * (patch.volume() * staging + pixels / width * row) + cost::kTask);
   });
@@ -239,9 +245,6 @@ Blocking plan_pixel_lanes(const ConvProblem& p, int threads) {
   if (p.transposed) return {};
   const int lanes = product_kernels(p.dtype(), false).lanes;
   const auto word = static_cast<double>(size_of(sum_type(p.dtype())));
-  const auto per_vector = [&](i64 stride) {
-    return stride == 1 ? cost::kCopy : stride == 2 ? cost::kTranspose : 1.5 * lanes;
-  };
   const i64 height = p.axes[1].taps > 1 ? kLineTile : 1;
   return best_box(p, lanes, 128, {1, 1, height, lanes}, [&](Blocking& b, const Patch& patch) {
     const Pixels& box = b.pixels.box;
@@ -253,14 +256,14 @@ Blocking plan_pixel_lanes(const ConvProblem& p, int threads) {
         lesser(even_piece(b.channels, static_cast<i64>(4096 / (rows * across * lanes)), p.out_channels()), b.channels);
     const bool narrow = box[3] < lanes;
     const double staging =
-        patch.volume() / lanes * per_vector(narrow ? 0 : p.x.strides[ConvProblem::kWidth] * p.axes[2].stride) +
+        patch.volume() / lanes * cost::gather(narrow ? 0 : p.x.strides[ConvProblem::kWidth] * p.axes[2].stride, lanes) +
         patch.volume() / patch.axis(3).length * 4 + 4 * cost::kCall;
     // Most loads are not aligned, and take twice as long.
     const double count = patch.axis(2).length > 1 ? box[2] : across;
     const double products =
         rows * across / count * line_cycles(p.taps() * p.in_channels(), count, run_along(p, 1), 1, plane_bytes);
     const double finishing =
-        rows * (across * per_vector(narrow ? 0 : p.y.strides[ConvProblem::kWidth]) + 8) + 4 * cost::kCall;
+        rows * (across * cost::gather(narrow ? 0 : p.y.strides[ConvProblem::kWidth], lanes) + 8) + 4 * cost::kCall;
     b.cycles = b.rounds(threads) *
                (b.range * (staging * p.in_channels() / p.out_channels() + products + finishing) + cost::kTask);
   });

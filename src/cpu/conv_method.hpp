@@ -80,16 +80,19 @@ struct ConvAlgorithm {
   std::unique_ptr<ConvMethod> (*make)(const ConvProblem& problem, const Blocking& blocking);
 };
 
-template <class Method>
+template <class Method, auto... kOptions>
 std::unique_ptr<ConvMethod> make_method(const ConvProblem& problem, const Blocking& blocking) {
-  return std::make_unique<Method>(problem, blocking);
+  return std::make_unique<Method>(problem, blocking, kOptions...);
 }
 
 extern const ConvAlgorithm kDirect;
-extern const ConvAlgorithm kWinograd;
+extern const ConvAlgorithm kWinogradSquares;
+extern const ConvAlgorithm kWinogradLines;
 extern const ConvAlgorithm kChannelLanes;
 extern const ConvAlgorithm kPixelLanes;
 extern const ConvAlgorithm kFewRows;
+inline constexpr std::array kConvAlgorithms{&kDirect,       &kWinogradSquares, &kWinogradLines,
+                                            &kChannelLanes, &kPixelLanes,      &kFewRows};
 
 /// The step that runs a blocking of `algorithm`'s.
 std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm& algorithm, const Blocking& blocking,
@@ -116,6 +119,15 @@ inline double stage(const ConvProblem& p, int lanes) {
   return lesser(
       kTranspose / kCopy * gather(p.x.strides[ConvProblem::kWidth] * (p.transposed ? 1 : p.axes[2].stride), lanes),
       1.5 * lanes);
+}
+
+/// The epilogue of a task whose sums have channels across the lanes. Each run of the output begins with a wait for
+/// memory.
+inline double finish(const ConvProblem& p, const Blocking& b, int lanes) {
+  const i64 pixels = b.pixels.box_volume();
+  const i64 run = p.y.strides[ConvProblem::kChannel] == 1 ? b.range : pixels;
+  return static_cast<double>(pixels * ceil_div(b.range, lanes)) *
+         (kCopy + kCall * lanes / static_cast<double>(greater(run, lanes)));
 }
 
 /// Products that take `cycles`, while `bytes` of weights that are `total` in all stream in behind them.

@@ -46,12 +46,15 @@ Blocking plan(const ConvProblem& p, int threads) {
              .channels = p.out_channels()};
   b.range = lesser(even_piece(b.channels, lesser<i64>(b.channels / (4 * threads), 192), 12), b.channels);
   const double rows = b.pixels.box_volume();
-  const double vectors = ceil_div(p.in_channels(), product_kernels(p.dtype(), false).lanes);
-  // Each sum ends with adding up a vector's lanes, and the tiles load more than the matrix kernel's do.
-  const double products = b.range * rows * (vectors * cost::kMultiplyAdd * 1.25 + 6);
-  const double weights = static_cast<double>(b.range * size_of(p.dtype())) * p.in_channels() * cost::kStreamedByte;
-  const double staging = rows * vectors * cost::stage(p) / lesser<double>(b.ranges(), b.rounds(threads));
-  b.cycles = b.rounds(threads) * (products + weights + staging + cost::kTask);
+  const int lanes = product_kernels(p.dtype(), false).lanes;
+  const double vectors = ceil_div(p.in_channels(), lanes);
+  // Each sum ends with adding up a vector's lanes, the tiles load more than the matrix kernel's do, and each tile
+  // widens 16-bit weights anew.
+  const double per_product = cost::kMultiplyAdd * (p.dtype() == DType::f32 ? 1.2 : 1.5);
+  const double products = b.range * rows * (vectors * per_product + 6);
+  const double bytes = static_cast<double>(b.range * size_of(p.dtype())) * p.in_channels();
+  const double staging = rows * vectors * cost::stage(p, lanes) / lesser<double>(b.ranges(), b.rounds(threads));
+  b.cycles = b.rounds(threads) * (cost::streaming(products, bytes, bytes * b.ranges()) + staging + cost::kTask);
   return b;
 }
 

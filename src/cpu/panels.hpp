@@ -8,17 +8,39 @@
 
 namespace fusium::cpu {
 
+/// Output channels count through all groups. Lanes past `outputs` are zero.
+struct Panel {
+  i64 first_output;
+  i64 outputs;
+  i64 width;
+};
+
+/// Cuts each group's output channels into panels for the matrix kernel. The last is only as wide as it has to be.
+struct PanelGrid {
+  i64 groups;
+  i64 outputs;  ///< In a group.
+  i64 lanes;
+  i64 width;
+
+  [[nodiscard]] Panel at(i64 group, i64 output) const {
+    const i64 count = lesser(outputs - output, width);
+    return {.first_output = group * outputs + output, .outputs = count, .width = round_up(count, lanes)};
+  }
+  [[nodiscard]] i64 count() const { return groups * ceil_div(outputs, width); }
+  [[nodiscard]] Panel at(i64 index) const {
+    return at(index / ceil_div(outputs, width), index % ceil_div(outputs, width) * width);
+  }
+  /// The widths of the panels before this one, added up.
+  [[nodiscard]] i64 start(const Panel& panel) const {
+    return panel.first_output / outputs * round_up(outputs, lanes) + panel.first_output % outputs;
+  }
+  [[nodiscard]] i64 total_width() const { return groups * round_up(outputs, lanes); }
+};
+
 class PanelPacker {
  public:
   /// With `pairs`, an input channel here is two of the problem's.
   PanelPacker(const ConvProblem& problem, const Patch& patch, bool pairs);
-
-  /// Output channels count through all groups. Lanes past `outputs` become zero.
-  struct Panel {
-    i64 first_output;
-    i64 outputs;
-    i64 width;
-  };
 
   /// Packs some input channels of one phase.
   void pack(Elements weight, const Panel& panel, const Phase& phase, i64 first_input, i64 inputs,

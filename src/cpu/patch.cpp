@@ -176,17 +176,18 @@ Patch::Outputs Patch::outputs(const PixelBox& box, const Phase& phase) const {
 }
 
 int Patch::list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_strides, Row* rows, i64 spacing) const {
-  Pixels within = strides();
-  Pixels steps = per_axis([&](int i) { return sum_strides[i] * axes_[i].output_step(); });
-  within[3] *= spacing;
-  steps[3] *= spacing;
+  const Pixels within = strides();
+  const Pixels steps = per_axis([&](int i) { return sum_strides[i] * axes_[i].output_step(); });
   const i64 first_sum = dot(outputs.first, sum_strides);
-  int count = 0;
-  for_each_index(outputs.count, [&](const Pixels& at) {
-    rows[count++] = {.x = static_cast<int>((outputs.pixel + dot(at, within)) * pixel_pitch),
-                     .sum = static_cast<int>(first_sum + dot(at, steps))};
+  Row* end = rows;
+  for_each_index({outputs.count[0], outputs.count[1], outputs.count[2], 1}, [&](const Pixels& at) {
+    i64 x = (outputs.pixel + dot(at, within)) * pixel_pitch;
+    i64 sum = first_sum + dot(at, steps);
+    for (i64 i = 0; i < outputs.count[3]; ++i, x += spacing * pixel_pitch, sum += spacing * steps[3]) {
+      *end++ = {.x = static_cast<int>(x), .sum = static_cast<int>(sum)};
+    }
   });
-  return count;
+  return static_cast<int>(end - rows);
 }
 
 std::vector<int> tap_offsets(const Taps& taps, i64 channels, Pitches pitches) {

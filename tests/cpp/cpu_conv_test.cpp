@@ -116,8 +116,8 @@ class RandomProblem {
 };
 
 TEST(ConvMethods, AgreeWithTheReferenceOnCpu) {
-  const std::array algorithms{&cpu::kDirect, &cpu::kWinograd, &cpu::kChannelLanes, &cpu::kPixelLanes, &cpu::kFewRows};
-  std::array<int, algorithms.size()> runs{};
+  const auto& algorithms = cpu::kConvAlgorithms;
+  std::array<int, cpu::kConvAlgorithms.size()> runs{};
   for (unsigned seed = 0; seed < 500; ++seed) {
     RandomProblem c(seed);
     if (c.multiply_adds() > 1e7) continue;
@@ -131,8 +131,8 @@ TEST(ConvMethods, AgreeWithTheReferenceOnCpu) {
         const auto step = cpu::make_step(c.problem, *algorithms[i], blocking, threads);
         const auto values =
             c.result_of([&](const Arguments& arguments) { step->run(arguments); }, step->workspace_size());
-        EXPECT_LE(relative_error(values, expected), algorithms[i] == &cpu::kWinograd ? 3e-6 : 0)
-            << "method " << i << ", seed " << seed;
+        const bool rounds = algorithms[i] == &cpu::kWinogradSquares || algorithms[i] == &cpu::kWinogradLines;
+        EXPECT_LE(relative_error(values, expected), rounds ? 3e-6 : 0) << "method " << i << ", seed " << seed;
       }
     });
   }
