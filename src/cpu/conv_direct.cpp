@@ -11,6 +11,7 @@
 namespace fusium::cpu {
 namespace {
 
+constexpr i64 kMostPixels = 3 << 10;
 constexpr i64 kPatchBytes = 224 << 10;
 constexpr i64 kSumBytes = 224 << 10;
 /// The steps that are summed in registers: 24 KB of AVX2's weights. Starting again from zero also keeps long sums
@@ -27,9 +28,20 @@ bool packs_ahead(const ConvProblem& p, const Blocking& blocking) {
   return p.constant != nullptr || blocking.pixels.count() > kFewBoxes;
 }
 
-/// Too few channels to fill a vector are staged faster as planes, if that is how x has them.
-bool stages_planes(const ConvProblem& p, const ProductKernels& kernels) {
-  return p.in_channels() < kernels.lanes && p.x.strides[ConvProblem::kWidth] == 1 && !kernels.pairs;
+/// Whether x is a patch as it lies: a matrix of the sum type, whose boxes a Row can span, and whose rows do not all
+/// fall into one set of L1.
+bool reads_in_place(const ConvProblem& p) {
+  const i64 pitch = p.x.strides[ConvProblem::kWidth];
+  return p.pointwise() && p.dtype() == sum_type(p.dtype()) && p.x.strides[ConvProblem::kChannel] == 1 &&
+         p.x.elements() == p.x.shape[ConvProblem::kWidth] * p.x.shape[ConvProblem::kChannel] &&
+         pitch <= std::numeric_limits<int>::max() / kMostPixels && pitch * size_of(p.dtype()) % 4096 != 0;
+}
+
+Pitches patch_pitches(const ConvProblem& p, const ProductKernels& kernels, const Patch& patch, i64 chunk) {
+  if (reads_in_place(p)) return {.pixel = p.x.strides[ConvProblem::kWidth], .channel = 1};
+  // Too few channels to fill a vector are staged faster as planes, if that is how x has them.
+  const bool planes = p.in_channels() < kernels.lanes && p.x.strides[ConvProblem::kWidth] == 1 && !kernels.pairs;
+  return planes ? Pitches{.pixel = 1, .channel = patch.pixels()} : Pitches{.pixel = staggered(chunk), .channel = 1};
 }
 
 class Direct final : public ConvMethod {
@@ -42,8 +54,9 @@ class Direct final : public ConvMethod {
         panels_{p.groups(), p.out_channels(), kernels.lanes, kernels.panel},
         chunk_(blocking.chunk),
         channel_stride_(p.x.strides[ConvProblem::kChannel] * (kernels_.pairs ? 2 : 1)),
-        pitches_(stages_planes(p, kernels_) ? Pitches{1, patch_.pixels()} : Pitches{staggered(chunk_), 1}),
-        patch_elements_(patch_.pixels() * greater(pitches_.pixel, chunk_)),
+        in_place_(reads_in_place(p)),
+        pitches_(patch_pitches(p, kernels, patch_, chunk_)),
+        patch_elements_(in_place_ ? 0 : patch_.pixels() * greater(pitches_.pixel, chunk_)),
         offsets_(tap_offsets(packer_.taps(), chunk_, pitches_)) {
     const i64 pixels = blocking.pixels.box_volume();
     patch_at_ = scratch.reserve(patch_elements_, size_of(type_));
@@ -64,7 +77,7 @@ class Direct final : public ConvMethod {
   }
 
   void compute(const ConvTask& task, Block& block) const override {
-    const Elements patch{task.scratch + patch_at_, type_};
+    Elements patch{task.scratch + patch_at_, type_};
     const Elements sums{task.scratch + sums_at_, type_};
     auto* const rows = reinterpret_cast<Row*>(task.scratch + rows_at_);
     const Pixels strides = dense_strides(task.box.size, sum_pitch(task.channels));
@@ -74,9 +87,11 @@ class Direct final : public ConvMethod {
 
     const i64 inputs = packer_.inputs();
     for (i64 input = 0; input < inputs; input += chunk_) {
-      if (!task.same_input || chunk_ < inputs) {
-        patch_.stage(task.box, task.x + (task.group * inputs + input) * channel_stride_, lesser(chunk_, inputs - input),
-                     kernels_.pairs, patch, pitches_);
+      const Elements x = task.x + (task.group * inputs + input) * channel_stride_;
+      if (in_place_) {
+        patch = x + task.box.origin[ConvProblem::kWidth] * pitches_.pixel;
+      } else if (!task.same_input || chunk_ < inputs) {
+        patch_.stage(task.box, x, lesser(chunk_, inputs - input), kernels_.pairs, patch, pitches_);
       }
       for (const Phase& phase : packer_.taps().phases) {
         const int count = patch_.list_rows(patch_.outputs(task.box, phase), pitches_.pixel, strides, rows);
@@ -131,6 +146,7 @@ class Direct final : public ConvMethod {
   PanelGrid panels_;
   i64 chunk_;
   i64 channel_stride_;
+  bool in_place_;
   Pitches pitches_;
   i64 patch_elements_;
   std::vector<int> offsets_;
@@ -177,7 +193,7 @@ Blocking plan(const ConvProblem& p, int threads) {
   const i64 narrowest = lesser<i64>(kernels.panel, round_up(p.out_channels(), kernels.lanes));
   Blocking best;
   i64 last_volume = 0;
-  for (i64 pixels = 3 << 10; pixels > 0; pixels /= 2) {
+  for (i64 pixels = kMostPixels; pixels > 0; pixels /= 2) {
     Blocking b{.pixels = pixel_grid(p, pixels, 256), .groups = p.groups(), .channels = p.out_channels()};
     const i64 volume = b.pixels.box_volume();
     if (std::exchange(last_volume, volume) == volume || volume * narrowest * word > kSumBytes) continue;

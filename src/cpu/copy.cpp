@@ -47,6 +47,7 @@ HWY_INLINE void for_each_vector(int count, const Body& body) {
   body(count - kLanes);
 }
 
+/// `down` is 1 or 2.
 template <class Source, class T>
 void copy_transposing(Source source, i64 down, i64 across, T* target, i64 pitch, int rows, int columns) {
   const auto for_each_square = [&](const auto& body) FUSIUM_LAMBDA {
@@ -62,16 +63,18 @@ void copy_transposing(Source source, i64 down, i64 across, T* target, i64 pitch,
       }
     }
   };
-  if (down == 1 && rows >= kLanes) {
-    return for_each_square([&](i64 offset, T* corner) FUSIUM_LAMBDA {
+  const auto copy_squares = [&](const auto& load_at) FUSIUM_LAMBDA {
+    for_each_square([&](i64 offset, T* corner) FUSIUM_LAMBDA {
       Vec square[kLanes];
       FUSIUM_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = source.whole(offset + i * across);
+      for (int i = 0; i < kLanes; ++i) square[i] = load_at(offset + i * across);
       transpose(square);
       FUSIUM_UNROLL
       for (int i = 0; i < kLanes; ++i) store(square[i], corner + i * pitch);
     });
-  }
+  };
+  if (rows >= kLanes && down == 1) return copy_squares([&](i64 at) FUSIUM_LAMBDA { return source.whole(at); });
+  if (rows >= kLanes) return copy_squares([&](i64 at) FUSIUM_LAMBDA { return source.part(at, 2, kLanes); });
   const int count = lesser(rows, kLanes);
   for_each_square([&](i64 offset, T* corner) FUSIUM_LAMBDA {
     Vec square[kLanes];

@@ -40,7 +40,7 @@ constexpr auto table_of(const Entry& entry) {
 }
 
 template <class Real, Words32 kKind, int kRows, int kVectors>
-HWY_NOINLINE void multiply_tile(const Product& p, const Row* rows, bool add, const std::byte* next, i64 next_step) {
+HWY_INLINE void multiply_tile(const Product& p, const Row* rows, bool add, const std::byte*& next, i64 next_step) {
   const hn::ScalableTag<Real> tag;
   constexpr int kWidth = kVectors * kLanesOf<Real>;
   const Real* x[kRows];
@@ -72,18 +72,27 @@ HWY_NOINLINE void multiply_tile(const Product& p, const Row* rows, bool add, con
                     FUSIUM_LAMBDA { hn::StoreU(tile.sums[row][vector], tag, sums[row] + vector * kLanesOf<Real>); });
 }
 
+/// A run of whole tiles. It returns how far the fetching has come.
+template <class Real, Words32 kKind, int kRows, int kVectors>
+HWY_NOINLINE const std::byte* multiply_tiles(const Product& product, const Row* rows, const Row* end, bool add,
+                                             const std::byte* next, i64 next_step) {
+  for (; rows != end; rows += kRows) multiply_tile<Real, kKind, kRows, kVectors>(product, rows, add, next, next_step);
+  return next;
+}
+
 template <class Real, Words32 kKind>
 void multiply(const Product& p, int vectors, bool add, const std::byte* next) {
   static constexpr auto kTiles = table_of<kTileVectors>([]<int kVectors>() {
-    return table_of<kTileRows>([]<int kRows>() { return &multiply_tile<Real, kKind, kRows, kVectors>; });
+    return table_of<kTileRows>([]<int kRows>() { return &multiply_tiles<Real, kKind, kRows, kVectors>; });
   });
-  // The tiles share the fetching, each at most a line in a step.
-  const int next_step = lesser(ceil_div(vectors * kLanes * int{sizeof(float)}, ceil_div(p.row_count, kTileRows)), 64);
-  for (int row = 0; row < p.row_count; next += p.steps * next_step) {
-    const int rows = next_tile<kTileRows>(p.row_count - row);
-    kTiles[vectors - 1][rows - 1](p, p.rows + row, add, next, next_step);
-    row += rows;
-  }
+  // Tiles differ by at most a row: a small one has too few sums to hide their latency.
+  const int tiles = ceil_div(p.row_count, kTileRows);
+  const int rows = p.row_count / tiles;
+  const Row* const smaller = p.rows + p.row_count % tiles * (rows + 1);
+  // They share the fetching, each at most a line in a step.
+  const int next_step = lesser(ceil_div(vectors * kLanes * int{sizeof(float)}, tiles), 64);
+  if (smaller != p.rows) next = kTiles[vectors - 1][rows](p, p.rows, smaller, add, next, next_step);
+  kTiles[vectors - 1][rows - 1](p, smaller, p.rows + p.row_count, add, next, next_step);
 }
 
 template <class Real, bool kScalarWeights, int kRun, int kCount>
