@@ -59,9 +59,11 @@ struct Tiling {
   i64 pieces;
 };
 
-/// Transformed filters are larger than the weight. With few boxes, they had better never leave the cache.
+/// Transformed filters are up to four times the weight. With few boxes they had better never leave the cache, and they
+/// must not swell the workspace far beyond the operands.
 bool packs_ahead(const ConvProblem& p, const Blocking& blocking) {
-  return p.constant != nullptr || blocking.pixels.count() > 2;
+  return p.constant != nullptr ||
+         (blocking.pixels.count() > 2 && p.weight.elements() <= p.x.elements() + p.y.elements());
 }
 
 class Winograd final : public ConvMethod {

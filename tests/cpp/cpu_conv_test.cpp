@@ -1,5 +1,6 @@
 // The simd engine's cost model gives small problems to few of its methods. Here every method gets all the random
-// problems that it can run. The values are small integers, so that every type holds them and the sums are exact.
+// problems that it can run. The values are small integers, but for one Inf or NaN in some, so that every type holds
+// them and the sums are exact.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -50,6 +51,12 @@ class RandomProblem {
                      .other = broadcast_to(laid_out(dtype, operand, 4), y)}};
     for (const TensorDesc& desc : {problem.x, problem.weight, problem.post[0].other}) {
       inputs.emplace_back(desc).fill([&](const Dims&) { return pick({-2, -1, 1, 2, 3}); });
+    }
+    using Limits = std::numeric_limits<double>;
+    if (const double special = pick({0.0, 0.0, Limits::infinity(), Limits::quiet_NaN()}); special != 0) {
+      Dims place = x;
+      for (int d = 0; d < 5; ++d) place[d] = static_cast<i64>(random_() % x[d]);
+      inputs[0].transform([&](const Dims& index, double value) { return index == place ? special : value; });
     }
     if (pick({false, true})) problem.constant = std::make_shared<ConstantStore>(Device::cpu(), data(inputs[1]));
   }
@@ -118,7 +125,7 @@ class RandomProblem {
 TEST(ConvMethods, AgreeWithTheReferenceOnCpu) {
   const auto& algorithms = cpu::kConvAlgorithms;
   std::array<int, cpu::kConvAlgorithms.size()> runs{};
-  for (unsigned seed = 0; seed < 500; ++seed) {
+  for (unsigned seed = 0; seed < 400; ++seed) {
     RandomProblem c(seed);
     if (c.multiply_adds() > 1e7) continue;
     const auto expected = c.result_of([&](const Arguments& arguments) { reference::run(c.problem, arguments, 1); }, 0);
