@@ -35,9 +35,10 @@ std::string chain_type(const PostChain& post, const std::function<Access(const T
   return fmt::format("Chain<{}>", fmt::join(steps, ", "));
 }
 
-ChainBinder::ChainBinder(const PostChain& post) {
+ChainBinder::ChainBinder(const PostChain& post, DType dtype) {
   for (const PostStep& step : post) {
-    steps_.push_back({.other = tensor_ref(step.other), .a = static_cast<float>(step.a), .b = static_cast<float>(step.b), .wide_a = step.a, .wide_b = step.b});
+    const TensorRef other = tensor_ref(step.other);
+    steps_.push_back(dtype == DType::f64 ? StepParams{.other = other, .wide = {step.a, step.b}} : StepParams{.other = other, .narrow = {static_cast<float>(step.a), static_cast<float>(step.b)}});
   }
 }
 

@@ -30,7 +30,7 @@ std::string chain_type(const PostChain& post, const std::function<Access(const T
 
 class ChainBinder {
  public:
-  explicit ChainBinder(const PostChain& post);
+  ChainBinder(const PostChain& post, DType dtype);
 
   /// `others` has an address for each step.
   void bind(std::span<std::byte* const> others, HostChain& chain) const;

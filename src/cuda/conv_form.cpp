@@ -1,4 +1,5 @@
 // Chooses a convolution's form.
+#include <algorithm>
 #include <bit>
 
 #include "cuda/conv_planning.hpp"
@@ -18,9 +19,15 @@ int choose_merged(const ConvProblem& p) {
   return most;
 }
 
+/// The depthwise kernel steps along the width in 32 bits.
+bool has_near_columns(const ConvProblem& p) {
+  const auto near = [](const TensorDesc& tensor) { return tensor.strides[ConvProblem::kWidth] < 1 << 28; };
+  return near(p.x) && near(p.y) && std::ranges::all_of(p.post, [&](const PostStep& step) { return step.other.rank() == 0 || near(step.other); });
+}
+
 void fold_stride(ConvForm& form, int axis) {
   const ConvAxis& real = form.real[axis];
-  if (real.stride == 1 || real.taps == 1 || real.dilation > 1) return;
+  if (real.stride == 1 || real.taps == 1 || real.dilation > 1 || real.stride > kMaxFold) return;
   const int taps = ceil_div(real.taps, real.stride);
   form.fold[axis] = lesser(real.stride, real.taps);
   form.axes[axis] = {.in = real.out + taps - 1, .out = real.out, .taps = taps};
@@ -56,7 +63,7 @@ Refusal check_common(const ConvProblem& p) {
 }
 
 bool is_depthwise(const ConvProblem& p) {
-  return p.in_channels() == 1 && (p.groups() > 1 || p.out_channels() == 1) && !p.transposed && p.y.elements() < (i64{1} << 31) && knob("dw", 1);
+  return p.in_channels() == 1 && (p.groups() > 1 || p.out_channels() == 1) && !p.transposed && p.y.elements() < (i64{1} << 31) && has_near_columns(p) && knob("dw", 1);
 }
 
 ConvForm make_form(const ConvProblem& p) {
@@ -70,7 +77,7 @@ ConvForm make_form(const ConvProblem& p) {
   form.groups = ceil_div(p.groups(), form.merged);
   form.channels = form.merged * p.in_channels();
 
-  const bool few_channels = p.groups() == 1 && p.in_channels() * size_of(p.dtype()) < 32;
+  const bool few_channels = p.groups() == 1 && p.in_channels() > 0 && p.in_channels() * size_of(p.dtype()) < 32;
   int phases = 1;
   for (int axis = 0; axis < 3; ++axis) {
     form.real[axis] = form.axes[axis] = p.axes[axis];

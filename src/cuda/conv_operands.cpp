@@ -1,10 +1,12 @@
 // Brings a convolution's input and weight into its form.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "cuda/conv_planning.hpp"
 #include "cuda/runtime/tensor_map.hpp"
+#include "cuda/tuning.hpp"
 
 namespace fusium::cuda {
 namespace {
@@ -27,13 +29,13 @@ void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& s
   g.rows = sizes[0] * sizes[1] * sizes[2] * sizes[3] * sizes[4];
   g.chunks = static_cast<int>(padded_channels(p, form) * size_of(p.dtype()) / kChunkBytes);
   if (g.rows == 0 || g.chunks == 0) return;
-  g.lanes_log2 = lesser<int>(std::bit_width(static_cast<u32>(g.chunks - 1)), 3);
+  g.lanes_log2 = std::clamp<int>(std::bit_width(static_cast<u32>(g.chunks - 1)), 1, 3);
   g.blocks_in_row = ceil_div(g.chunks, 1 << g.lanes_log2);
   g.along_rows = along_rows;
   std::copy(sizes.begin() + 1, sizes.end(), g.sizes);
 
   program.add({.name = "conv_gather", .type = fmt::format("Gather<{}, {}>", to_string(p.dtype()), source)},
-              {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value, .threads = kGatherThreads, .shared_bytes = kGatherChunks * kChunkBytes},
+              {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value, .threads = kGatherThreads, .shared_bytes = (kGatherChunks + kGatherTableSize) * kChunkBytes},
               [=](const Arguments& arguments) {
                 GatherParams bound = params;
                 bound.geometry.target = target(arguments);
@@ -78,11 +80,12 @@ FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, 
   desc = TensorDesc(p.dtype(), {form.batch, depth.in, height.in, width.in, i64{form.groups} * group_pitch});
   offset_ = program.reserve(desc.bytes());
   add_gather(p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)), {form.batch, depth.in, height.in, width.in, form.groups},
-             p.x.strides[ConvProblem::kChannel] != 1, program, [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
+             knob("along", p.x.strides[ConvProblem::kChannel] != 1 && form.fold[2].value < 4), program, [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
 }
 
 FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {
-  const bool plain = !p.transposed && !is_folded(form) && form.merged == 1;
+  const bool even = !is_folded(form) && form.merged == 1;
+  const bool plain = even && !p.transposed;
   const bool split = math_of(p) == F32Math::split;
   const Dims shape{split ? 2 : 1, form.groups, form.columns, form.taps(), form.channels};
   const Dims& strides = p.weight.strides;
@@ -97,7 +100,7 @@ FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& prog
   desc = TensorDesc(p.dtype(), padded);
   const std::size_t bytes = desc.bytes();
   desc.shape = shape;
-  add_gather(p, form, fmt::format("WeightSource<{}, {}, {}>", to_string(p.dtype()), split, plain),
+  add_gather(p, form, fmt::format("WeightSource<{}, {}, {}>", to_string(p.dtype()), split, even),
              {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps}, strides[ConvProblem::kIn] != 1, program,
              [](const Arguments& arguments) { return arguments.packed_weight; });
 

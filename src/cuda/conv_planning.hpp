@@ -61,6 +61,9 @@ struct EpilogueNeeds {
   int tile_columns;
   bool paired_rows;  ///< Whether rows 2i and 2i + 1 of a tile are always neighbours along the width.
   bool reads_past_group = false;  ///< Whether the next group's channels meet zero weights.
+  Access slab = Access::elements;  ///< The kind of slab that outputs go through, if they do.
+  int slab_columns = 0;
+  const TensorDesc* staged_operand = nullptr;
 };
 
 /// The type of a kernel's ConvEpilogue.

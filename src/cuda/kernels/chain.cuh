@@ -13,8 +13,8 @@ struct Unary {
   template <class Out, int kCount, class Site>
   static FUSIUM_DEVICE void apply(Accumulator<Out> (&x)[kCount], const StepParams& p, const Site&) {
     using V = math::Number<Out>;
-    const V a = V::kWide ? V(p.wide_a) : V(p.a);
-    const V b = V::kWide ? V(p.wide_b) : V(p.b);
+    const V a = V::kWide ? V(p.wide[0]) : V(p.narrow[0]);
+    const V b = V::kWide ? V(p.wide[1]) : V(p.narrow[1]);
     FUSIUM_UNROLL
     for (int i = 0; i < kCount; ++i) x[i] = math::unary_post_op<kKind>(V(x[i]), a, b).value;
   }
@@ -22,8 +22,8 @@ struct Unary {
 
 template <PostKind kKind, class T, Access kAccess, bool kReversed>
 struct Binary {
-  /// Whether the operand may be too large to be in a cache.
-  static constexpr bool kStreams = kAccess != Access::channel && kAccess != Access::channel_pairs;
+  /// Whether the operand comes straight from memory, and may be too large to be in a cache.
+  static constexpr bool kStreams = kAccess != Access::channel && kAccess != Access::channel_pairs && !is_slab(kAccess);
   using Element = T;
 
   template <class Out, int kCount, class Site>
@@ -31,7 +31,7 @@ struct Binary {
     using V = math::Number<Out>;
     Accumulator<Out> other[kCount];
     site.template load<T, kAccess>(p.other, other);
-    const V alpha = V::kWide ? V(p.wide_a) : V(p.a);
+    const V alpha = V::kWide ? V(p.wide[0]) : V(p.narrow[0]);
     FUSIUM_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const V scaled = alpha * V(other[i]);

@@ -26,16 +26,21 @@ enum class Access : u8 {
   channel_pairs,  ///< The same, and contiguous and aligned to pairs.
   vectors,   ///< The last dimension is contiguous, and aligned to 16 bytes.
   shifted,   ///< A 16-bit output whose last dimension is contiguous, but not aligned.
-  pixel_pairs,  ///< 16-bit, contiguous along the width, and aligned to pairs.
-  phase_pairs,  ///< The same, in any type, where neighbouring columns of a product are neighbours along the width.
+  pixel_pairs,  ///< Contiguous along the width and aligned to pairs; not f64, and channels under 2^31 bytes apart.
+  phase_pairs,  ///< Contiguous and aligned likewise, where neighbouring columns of a product are neighbours along the width.
+  // Through shared memory and TMA:
+  slab_channels_last,
+  slab_channels_first,
 };
+
+FUSIUM_PORTABLE constexpr bool is_slab(Access access) { return access >= Access::slab_channels_last; }
 
 struct StepParams {
   TensorRef other;
-  float a;
-  float b;
-  double wide_a;
-  double wide_b;
+  union {
+    float narrow[2];
+    double wide[2];
+  };  ///< The parameters a and b, in the precision of the sums.
 };
 
 /// It ends a kernel's parameters: the host fills in the longest chain, and a kernel receives only as much as it declares.

@@ -25,8 +25,8 @@ struct OutputBlock {
   int width;
 
   /// Whether the element `column` of the block exists in a row.
-  FUSIUM_DEVICE bool has(int half, int column) const {
-    return rows[half].exists && column < columns && (kInner == 1 || static_cast<u32>(rows[half].pixel.at[3] + column % kInner) < static_cast<u32>(width));
+  FUSIUM_DEVICE bool has(const Row& row, int column) const {
+    return row.exists && column < columns && (kInner == 1 || static_cast<u32>(row.pixel.at[3] + column % kInner) < static_cast<u32>(width));
   }
 
   template <class T>
@@ -60,9 +60,9 @@ struct OutputBlock {
       });
     } else if constexpr (kAccess == Access::pixel_pairs) {
       for_each_pixel_pair<T>(tensor, [&](const T* source, int i, bool valid) {
-        const u32 halves = exchange_pixels(Packet<T, 2>::load(source, valid).words[0]);
-        values[i] = unpack<T>(halves, 0);
-        values[i + 2] = unpack<T>(halves, 1);
+        const Packet<T, 2> halves = exchange_pixels(Packet<T, 2>::load(source, valid));
+        values[i] = halves[0];
+        values[i + 2] = halves[1];
       });
     } else {
       for_each_packet<T, kAccess>(tensor, [&]<int kSize>(const T* source, int i, bool valid) { load_run<kSize, kSize>(source, 1, valid ? kSize : 0, values + i); });
@@ -73,35 +73,36 @@ struct OutputBlock {
   FUSIUM_DEVICE void store(const TensorRef& tensor, const Value (&values)[kCount]) const {
     if constexpr (C.store == Access::vectors && sizeof(T) == 2) {
       for_each_vector<T>(tensor, [&](T* target, int first, int valid) {
-        const uint4 vector = gather_vector<T>(values, first);
-        if (valid > 0) *reinterpret_cast<uint4*>(target) = vector;
+        gather_vector<T>(values, first).store(target, valid > 0);
       });
     } else if constexpr (C.store == Access::pixel_pairs) {
       for_each_pixel_pair<T>(tensor, [&](T* target, int i, bool valid) {
-        const u32 pair = exchange_pixels(pack<T>(values[i], values[i + 2]));
-        if (valid) *reinterpret_cast<u32*>(target) = pair;
+        const float halves[2] = {values[i], values[i + 2]};
+        exchange_pixels(Packet<T, 2>::of(halves)).store(target, valid);
       });
     } else {
       for_each_packet<T, C.store>(tensor, [&]<int kSize>(T* target, int i, bool valid) { store_run<kSize, kSize>(target, 1, valid ? kSize : 0, values + i); });
     }
   }
 
-  /// Stores contiguous rows that start anywhere. Each lane writes the aligned vector in which its own eight elements begin,
-  /// and takes what comes before them from its neighbour, or from the `carry` of the last block.
+  /// Stores contiguous rows that start anywhere, in whole 32-byte sectors. A quad's 32 columns are moved back to the start
+  /// of a sector, and so take their first elements from the `carry` of the 32 before.
   template <class T>
-  FUSIUM_DEVICE void store_shifted(const TensorRef& tensor, const float (&values)[kCount], uint4 (&carry)[2], bool first_block, bool last_block) const {
-    const int previous_lane = (lane_index() & ~3) | ((lane_index() + 3) & 3);
+  FUSIUM_DEVICE void store_shifted(const TensorRef& tensor, const float (&values)[kCount], Packet<T, 8> (&carry)[2], bool first_block, bool last_block) const {
     FUSIUM_UNROLL
     for (int half = 0; half < 2; ++half) {
       T* const row = row_in<T>(tensor, rows[half], 1);
-      const int skew = static_cast<int>(reinterpret_cast<u64>(row) / 2 % 8);
-      const int end = rows[half].exists ? lesser(columns, C.block_columns) : -8;
-      const auto write = [&](uint4 own, int first_column) {
-        const uint4 offered = lane_index() % 4 == 3 ? carry[half] : own;
-        carry[half] = own;
-        u32 w[8] = {offered.x, offered.y, offered.z, offered.w, own.x, own.y, own.z, own.w};
+      const int skew = static_cast<int>(reinterpret_cast<u64>(row) / 2 % 16);
+      const int end = rows[half].exists ? lesser(columns, C.block_columns) : -16;
+      const auto write = [&](const Packet<T, 8>& own, int first_column) {
+        u32 w[8];
         FUSIUM_UNROLL
-        for (int i = 0; i < 4; ++i) w[i] = __shfl_sync(kWholeWarp, w[i], previous_lane);
+        for (int i = 0; i < 8; ++i) {
+          const int back = skew / 8 + 1 - i / 4;  // In lanes.
+          const u32 offered = lane_index() % 4 + back > 3 ? carry[half].words[i % 4] : own.words[i % 4];
+          w[i] = __shfl_sync(kWholeWarp, offered, lane_index() - back, 4);
+        }
+        carry[half] = own;
         FUSIUM_UNROLL
         for (int i = 7; i >= 2; --i) w[i] = (skew & 4) != 0 ? w[i - 2] : w[i];
         FUSIUM_UNROLL
@@ -110,32 +111,33 @@ struct OutputBlock {
         for (int i = 7; i >= 4; --i) w[i] = __funnelshift_l(w[i - 1], w[i], 16 * (skew & 1));
 
         const int start = first_column + 4 * lane_column() - skew;
-        const int begin = first_block ? 0 : -8;
-        if (start >= begin && start + 8 <= end) {
-          *reinterpret_cast<uint4*>(row + start) = make_uint4(w[4], w[5], w[6], w[7]);
-        } else if (start < end) {
+        const int begin = first_block ? 0 : -16;
+        const bool whole = start >= begin && start + 8 <= end;
+        store_global<16>(row + start, w + 4, whole);
+        if (!whole && start < end && start + 8 > begin) {
           FUSIUM_UNROLL
           for (int i = 0; i < 8; ++i) {
-            if (start + i >= begin && start + i < end) reinterpret_cast<u16*>(row)[start + i] = static_cast<u16>(w[4 + i / 2] >> (i % 2 * 16));
+            const u32 element = w[4 + i / 2] >> (i % 2 * 16);
+            store_global<2>(row + start + i, &element, start + i >= begin && start + i < end);
           }
         }
         __syncwarp();
       };
       FUSIUM_UNROLL
       for (int first = 0; first < kCount; first += 16) write(gather_vector<T>(values, first + 2 * half), column_of(first));
-      if (last_block) write(uint4{}, C.block_columns);
+      if (last_block) write({}, C.block_columns);
     }
   }
 
  private:
   /// The eight neighbours of one row that are this lane's among the 32 columns from register `first`.
   template <class T>
-  static FUSIUM_DEVICE uint4 gather_vector(const float (&values)[kCount], int first) {
-    u32 words[4] = {};
+  static FUSIUM_DEVICE Packet<T, 8> gather_vector(const float (&values)[kCount], int first) {
+    Packet<T, 8> vector{};
     FUSIUM_UNROLL
-    for (int j = 0; j < lesser(4, kCount / 4); ++j) words[j] = pack<T>(values[first + 4 * j], values[first + 4 * j + 1]);
-    quad_transpose(words);
-    return make_uint4(words[0], words[1], words[2], words[3]);
+    for (int j = 0; j < lesser(4, kCount / 4); ++j) vector.words[j] = pack<T>(values[first + 4 * j], values[first + 4 * j + 1]);
+    quad_transpose(vector.words);
+    return vector;
   }
 
   /// Calls body(address, first register, how many elements exist) for each of the lane's 16-byte vectors.
@@ -152,8 +154,18 @@ struct OutputBlock {
 
   /// Lanes of neighbouring rows trade, so that the even one has both of their first rows and the odd one both second rows.
   /// Trading again undoes it.
-  static FUSIUM_DEVICE u32 exchange_pixels(u32 word) {
-    return __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 4), (lane_index() & 4) == 0 ? 0x5410 : 0x3276);
+  template <class T>
+  static FUSIUM_DEVICE Packet<T, 2> exchange_pixels(Packet<T, 2> pair) {
+    const bool even = (lane_index() & 4) == 0;
+    u32* const words = pair.words;
+    if constexpr (sizeof(T) == 2) {
+      words[0] = __byte_perm(words[0], __shfl_xor_sync(kWholeWarp, words[0], 4), even ? 0x5410 : 0x3276);
+    } else {
+      const u32 received = __shfl_xor_sync(kWholeWarp, even ? words[1] : words[0], 4);
+      words[0] = even ? words[0] : received;
+      words[1] = even ? received : words[1];
+    }
+    return pair;
   }
 
   /// Calls body(address, the register of the column's first row, whether it exists) for each of the lane's pairs of pixels.
@@ -165,7 +177,7 @@ struct OutputBlock {
     const int valid = row.exists ? columns - lane_column() : 0;
     FUSIUM_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (half_of(i) == 0) body(start + column_of(i) * tensor.strides[4], i, column_of(i) < valid);
+      if (half_of(i) == 0) body(stepped(start, column_of(i), static_cast<int>(tensor.strides[4] * sizeof(T))), i, column_of(i) < valid);
     }
   }
 
@@ -181,7 +193,7 @@ struct OutputBlock {
       T* const row = row_in<T>(tensor, rows[half], channel_stride) + offset_of(lane_column());
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; i += kSize) {
-        if (half_of(i) == half) body.template operator()<kSize>(row + offset_of(column_of(i)), i, has(half, column_of(i) + lane_column()));
+        if (half_of(i) == half) body.template operator()<kSize>(row + offset_of(column_of(i)), i, has(rows[half], column_of(i) + lane_column()));
       }
     }
   }

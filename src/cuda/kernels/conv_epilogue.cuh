@@ -6,71 +6,43 @@
 
 namespace fusium::cuda {
 
-template <class T, class Out, EpilogueConfig C, class Post>
-class ConvEpilogue {
+/// A warp's share of a finished tile: kStrips strips of kColumns, from column `first_column` of `group`.
+template <class T, class Out, EpilogueConfig C, class Post, int kStrips, int kColumns, class RowOf>
+struct FinishedTile {
   using Value = Accumulator<Out>;
   using Block = OutputBlock<C>;
   static constexpr int kCount = Block::kCount;
+  static constexpr int kBlocks = kColumns / C.block_columns;
+  static constexpr int kSums = kStrips * kColumns / 2;
+  static_assert(kColumns % C.block_columns == 0);
 
- public:
-  using Chain = Post;
+  Value (&sums)[kSums];
+  const ConvOutput& output;
+  const typename Post::Params& chain;
+  int group;
+  int first_column;
+  RowOf row_of;  ///< From a strip and a row in it to a Row.
 
-  /// `sums` holds kStrips strips of kColumns, from column `first_column` of `group`. row_of(strip, row in it) gives a Row.
-  template <int kStrips, int kColumns, class RowOf>
-  static FUSIUM_DEVICE void finish(const Value (&sums)[kStrips * kColumns / 2], const ConvOutput& output, const typename Post::Params& chain,
-                                   int group, int first_column, RowOf row_of) {
-    constexpr int kBlocksInStrip = kColumns / C.block_columns;
-    static_assert(kColumns % C.block_columns == 0);
-    [[maybe_unused]] uint4 carry[2] = {};
+  template <class Body>
+  FUSIUM_DEVICE void for_each_strip(Body body) const {
 #pragma unroll(C.unrolled ? kStrips : 1)
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const Row rows[2] = {row_of(strip, lane_row(0)), row_of(strip, lane_row(1))};
-      if (!__any_sync(kWholeWarp, rows[0].exists || rows[1].exists)) continue;
-#pragma unroll(C.unrolled ? kBlocksInStrip : 1)
-      for (int index = 0; index < kBlocksInStrip; ++index) {
-        const int column = first_column + index * C.block_columns;
-        if (column >= output.form.columns) break;
-        Value values[kCount];
-        select<0, kStrips * kBlocksInStrip>(sums, strip * kBlocksInStrip + index, values);
-        const Block block = locate(output.form, rows, group, column);
-        if constexpr (C.repair) repair(output, block, values);
-        Post::template apply<Out>(values, chain, block);
-        if constexpr (C.store == Access::shifted) {
-          const bool last = index == kBlocksInStrip - 1 || column + C.block_columns >= output.form.columns;
-          block.template store_shifted<Out>(output.y, values, carry, index == 0, last);
-        } else {
-          block.template store<Out>(output.y, values);
-        }
-      }
+    for (int strip = 0; strip < kStrips; ++strip) body(strip);
+  }
+
+  /// Calls body(index) for each block of columns that is not wholly past the last.
+  template <class Body>
+  FUSIUM_DEVICE void for_each_block(Body body) const {
+#pragma unroll(C.unrolled ? kBlocks : 1)
+    for (int index = 0; index < kBlocks; ++index) {
+      if (index > 0 && first_column + index * C.block_columns >= output.form.columns) break;
+      body(index);
     }
   }
 
- private:
-  /// Copies block `index` out of the registers, which cannot be indexed: a binary search ends in fixed moves.
-  template <int kBegin, int kEnd>
-  static FUSIUM_DEVICE void select(const Value* sums, int index, Value (&values)[kCount]) {
-    if constexpr (kEnd - kBegin == 1) {
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i) values[i] = C.unrolled ? sums[kBegin * kCount + i] : opaque(sums[kBegin * kCount + i]);
-    } else if (index < (kBegin + kEnd) / 2) {
-      select<kBegin, (kBegin + kEnd) / 2>(sums, index, values);
-    } else {
-      select<(kBegin + kEnd) / 2, kEnd>(sums, index, values);
-    }
-  }
-
-  /// Keeps the compiler from turning the search into an indexed load from local memory.
-  static FUSIUM_DEVICE Value opaque(Value value) {
-    if constexpr (kSame<Value, float>) {
-      asm volatile("" : "+f"(value));
-    } else {
-      asm volatile("" : "+d"(value));
-    }
-    return value;
-  }
-
-  static FUSIUM_DEVICE Block locate(const ConvForm& form, const Row (&rows)[2], int group, int column) {
-    Block block{.rows = {rows[0], rows[1]}, .channel = column, .columns = 0, .width = form.real[2].out};
+  FUSIUM_DEVICE Block locate(int strip, int index) const {
+    const ConvForm& form = output.form;
+    const int column = first_column + index * C.block_columns;
+    Block block{.rows = {row_of(strip, lane_row(0)), row_of(strip, lane_row(1))}, .channel = column, .columns = 0, .width = form.real[2].out};
     if constexpr (C.phased) {
       const ColumnTarget target = form.target_of(column, C.inner_phases);
       block.channel = target.channel;
@@ -90,37 +62,94 @@ class ConvEpilogue {
     return block;
   }
 
-  /// A zero weight that the form has added turns an infinite or NaN input into a NaN that does not belong there. So each
-  /// NaN is computed again, from the definition.
-  static FUSIUM_DEVICE void repair(const ConvOutput& output, const Block& block, Value (&values)[kCount]) {
-    Value all = 0;
-    FUSIUM_UNROLL
-    for (const Value value : values) all += value;
-    if (!__any_sync(kWholeWarp, all != all)) return;
-
-    u32 spoiled = 0;
-    FUSIUM_UNROLL
-    for (int i = 0; i < kCount; ++i) spoiled |= values[i] != values[i] && block.has(half_of(i), column_of(i) + lane_column()) ? 1U << i : 0;
-    for (; spoiled != 0; spoiled &= spoiled - 1) {
-      const int i = __ffs(static_cast<int>(spoiled)) - 1;
-      const int column = column_of(i) + lane_column();
-      Pixel pixel = half_of(i) == 0 ? block.rows[0].pixel : block.rows[1].pixel;
-      pixel.at[3] += column % C.inner_phases;
-      const Value value = by_definition(output, pixel, block.channel + column / C.inner_phases);
-      FUSIUM_UNROLL
-      for (int j = 0; j < kCount; ++j) values[j] = j == i ? value : values[j];
-    }
-    __syncwarp();
+  /// A block's results, ready to be rounded.
+  template <class Site>
+  FUSIUM_DEVICE void evaluate(int strip, int index, const Site& site, Value (&values)[kCount]) const {
+    select<0, kStrips * kBlocks>(strip * kBlocks + index, values);
+    Post::template apply<Out>(values, chain, site);
   }
 
-  static FUSIUM_DEVICE Value by_definition(const ConvOutput& output, const Pixel& pixel, int group) {
+  /// Straight from registers to global memory.
+  FUSIUM_DEVICE void store() const {
+    for_each_strip([&](int strip) {
+      if (!__any_sync(kWholeWarp, row_of(strip, lane_row(0)).exists || row_of(strip, lane_row(1)).exists)) return;
+      [[maybe_unused]] Packet<Out, 8> carry[2] = {};
+      for_each_block([&](int index) {
+        const Block block = locate(strip, index);
+        Value values[kCount];
+        evaluate(strip, index, block, values);
+        if constexpr (C.store == Access::shifted) {
+          const bool last = index == kBlocks - 1 || first_column + (index + 1) * C.block_columns >= output.form.columns;
+          block.template store_shifted<Out>(output.y, values, carry, index == 0, last);
+        } else {
+          block.template store<Out>(output.y, values);
+        }
+      });
+    });
+  }
+
+  /// A zero weight that the form has added turns an infinite or NaN input into a NaN that does not belong there. So each
+  /// NaN is computed again, from the definition.
+  FUSIUM_DEVICE void repair() const {
+    if constexpr (C.repair) {
+      Value all[4] = {};
+      FUSIUM_UNROLL
+      for (int i = 0; i < kSums; ++i) all[i % 4] += sums[i];
+      if (!__any_sync(kWholeWarp, isnan((all[0] + all[1]) + (all[2] + all[3])))) return;
+
+      // Registers cannot be indexed, so the sums go round past the first place instead.
+#pragma unroll 1
+      for (int i = 0; i < kSums; ++i) {
+        Value value = sums[0];
+        const Block block = locate(i / kCount / kBlocks, i / kCount % kBlocks);
+        const Row row = half_of(i) == 0 ? block.rows[0] : block.rows[1];
+        const int column = column_of(i % kCount) + lane_column();
+        if (isnan(value) && first_column + i / kCount % kBlocks * C.block_columns < output.form.columns && block.has(row, column)) {
+          Pixel pixel = row.pixel;
+          pixel.at[3] += column % C.inner_phases;
+          value = by_definition(pixel, block.channel + column / C.inner_phases);
+        }
+        __syncwarp();
+        FUSIUM_UNROLL
+        for (int j = 1; j < kSums; ++j) sums[j - 1] = sums[j];
+        sums[kSums - 1] = value;
+      }
+    }
+  }
+
+ private:
+  /// Copies block `index` out of the registers, which cannot be indexed: a binary search ends in fixed moves.
+  template <int kBegin, int kEnd>
+  FUSIUM_DEVICE void select(int index, Value (&values)[kCount]) const {
+    if constexpr (kEnd - kBegin == 1) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i) values[i] = C.unrolled ? sums[kBegin * kCount + i] : opaque(sums[kBegin * kCount + i]);
+    } else if (index < (kBegin + kEnd) / 2) {
+      select<kBegin, (kBegin + kEnd) / 2>(index, values);
+    } else {
+      select<(kBegin + kEnd) / 2, kEnd>(index, values);
+    }
+  }
+
+  /// Keeps the compiler from turning the search into an indexed load from local memory.
+  static FUSIUM_DEVICE Value opaque(Value value) {
+    if constexpr (kSame<Value, float>) {
+      asm volatile("" : "+f"(value));
+    } else {
+      asm volatile("" : "+d"(value));
+    }
+    return value;
+  }
+
+  FUSIUM_DEVICE Value by_definition(const Pixel& pixel, int output_channel) const {
     const ConvForm& form = output.form;
-    const int channel = form.real_out.take(group);
+    int real_group = output_channel;
+    const int channel = form.real_out.take(real_group);
     Value sum = 0;
 #pragma unroll 1
     for (int tap = form.real[0].taps * form.real[1].taps * form.real[2].taps - 1; tap >= 0 && sum == sum; --tap) {
-      const T* x = static_cast<const T*>(output.x.data) + pixel.at[0] * output.x.strides[0] + group * form.real_in.value * output.x.strides[4];
-      const T* weight = static_cast<const T*>(output.weight.data) + group * output.weight.strides[0] + channel * output.weight.strides[1];
+      const T* x = static_cast<const T*>(output.x.data) + pixel.at[0] * output.x.strides[0] + real_group * form.real_in.value * output.x.strides[4];
+      const T* weight = static_cast<const T*>(output.weight.data) + real_group * output.weight.strides[0] + channel * output.weight.strides[1];
       bool inside = true;
       FUSIUM_UNROLL
       for (int axis = 2, rest = tap; axis >= 0; rest /= form.real[axis--].taps) {
@@ -134,6 +163,19 @@ class ConvEpilogue {
       for (int c = 0; inside && c < form.real_in.value; ++c) sum += widen(x[c * output.x.strides[4]]) * widen(weight[c * output.weight.strides[5]]);
     }
     return sum;
+  }
+};
+
+template <class T, class Out, EpilogueConfig C, class Post>
+struct ConvEpilogue {
+  using Output = Out;
+  using Chain = Post;
+  static constexpr EpilogueConfig kConfig = C;
+
+  template <int kStrips, int kColumns, class RowOf>
+  static FUSIUM_DEVICE auto tile(Accumulator<Out> (&sums)[kStrips * kColumns / 2], const ConvOutput& output, const typename Post::Params& chain, int group,
+                                 int first_column, RowOf row_of) {
+    return FinishedTile<T, Out, C, Post, kStrips, kColumns, RowOf>{sums, output, chain, group, first_column, row_of};
   }
 };
 

@@ -73,11 +73,6 @@ struct ConvForm {
     return real_channel;
   }
 
-  /// The real input that a folded one stands for. It may be padding.
-  [[nodiscard]] FUSIUM_PORTABLE int input_of(int axis, int position, int phase) const {
-    return fold[axis].value > 1 ? real[axis].source(position, phase) : position;
-  }
-
   /// The real tap that a tap of the form is, for a folded and an output phase; negative if there is none.
   [[nodiscard]] FUSIUM_PORTABLE int tap_of(int axis, int tap, int folded, int phase) const {
     const ConvAxis& a = real[axis];
@@ -121,6 +116,7 @@ struct EpilogueConfig {
   bool whole_blocks;  ///< Whether a block has either all of its columns or none.
   bool unrolled;
   Access store;
+  bool stages_operand;  ///< Whether one operand arrives in the slabs that the output leaves by.
   bool phased;
   int inner_phases;
   bool repair;
@@ -131,7 +127,7 @@ struct GatherGeometry {
   void* target;
   int rows;
   int chunks;      ///< In a row.
-  int lanes_log2;  ///< A block takes 2^lanes_log2 chunks from each of its rows.
+  int lanes_log2;  ///< A block takes 2^lanes_log2 chunks, from 2 to 8, from each of its rows.
   Divisor blocks_in_row;
   bool along_rows;  ///< Whether neighbouring threads read neighbouring rows, rather than chunks.
   Divisor sizes[4];  ///< What a row's index is made of, innermost last.
@@ -146,5 +142,7 @@ struct GatherParams {
 
 constexpr int kGatherThreads = 256;
 constexpr int kGatherChunks = 2 * kGatherThreads;
+constexpr int kGatherTableSize = 64;  ///< The most channels that a block takes from a row.
+constexpr int kMaxFold = 256;
 
 }  // namespace fusium::cuda

@@ -1,61 +1,126 @@
 // Copies an input or a weight into the form that the matrix kernels read.
+//
+// A source gives the elements of one row: read(first channel, elements). Its prepare() runs first, in the whole block.
 #pragma once
 
 #include "cuda/kernels/conv_form.hpp"
 #include "cuda/kernels/mma.cuh"
+#include "cuda/kernels/run.cuh"
 
 namespace fusium::cuda {
 
+template <class T>
+using ChunkElements = Packet<T, 1>[16 / sizeof(T)];
+
+template <class T>
+FUSIUM_DEVICE void read_evenly(const T* first, i64 stride, int count, ChunkElements<T>& elements) {
+  FUSIUM_UNROLL
+  for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e, first += stride) elements[e] = Packet<T, 1>::load(first, e < count);
+}
+
 /// Rows are (pixel, group), and hold the group's channels.
 template <class T, bool kFolded>
-struct InputSource {
+class InputSource {
+ public:
   static constexpr int kPlanes = 1;
 
-  FUSIUM_DEVICE InputSource(const GatherParams& p, int row) : p_(p) {
-    group_ = p.geometry.sizes[3].take(row);
-    for (int d = 3; d > 0; --d) pixel_.at[d] = p.geometry.sizes[d - 1].take(row);
-    pixel_.at[0] = row;
+  /// Lists where each of the block's folded channels lies, from the input of phase 0.
+  static FUSIUM_DEVICE void prepare(const GatherParams& p, int first_channel) {
+    if (!kFolded) return;
+    if (threadIdx.x < kGatherTableSize) {
+      const int channel = first_channel + static_cast<int>(threadIdx.x);
+      int phase[3];
+      const int real_channel = p.form.unfold(channel, phase);
+      entry_of(static_cast<int>(threadIdx.x)) = {p.x.offset_of({0, phase[0], phase[1], phase[2]}) + real_channel * p.x.strides[4],
+                                                 channel < p.form.channels ? fields(phase) : kLargestField};
+    }
+    __syncthreads();
   }
 
-  FUSIUM_DEVICE T at(int channel) const {
-    const ConvForm& form = p_.form;
-    Pixel pixel = pixel_;
-    bool valid = channel < form.channels;
-    if constexpr (kFolded) {
-      int phase[3];
-      channel = form.unfold(channel, phase);
-      for (int axis = 0; axis < 3; ++axis) {
-        pixel.at[1 + axis] = form.input_of(axis, pixel.at[1 + axis], phase[axis]);
-        valid = valid && form.real[axis].has(pixel.at[1 + axis]);
-      }
+  FUSIUM_DEVICE InputSource(const GatherParams& p, int row, int first_channel) : p_(p), first_channel_(first_channel) {
+    const ConvForm& form = p.form;
+    const int skipped = p.geometry.sizes[3].take(row) * form.merged * form.real_in.value;
+    channels_ = lesser(form.channels, form.real_groups * form.real_in.value - skipped);
+    Pixel pixel;
+    int lowest[3] = {};
+    int ends[3] = {1, 1, 1};
+    FUSIUM_UNROLL
+    for (int axis = 2; axis >= 0; --axis) {
+      int& at = pixel.at[1 + axis];
+      at = p.geometry.sizes[axis].take(row);
+      if (!kFolded || form.fold[axis].value == 1) continue;
+      at = form.real[axis].source(at, 0);
+      lowest[axis] = lesser(greater(-at, 0), kMaxFold);
+      ends[axis] = lesser(greater(form.real[axis].in - at, 0), kMaxFold);
     }
-    channel += group_ * form.merged * form.real_in.value;
-    valid = valid && channel < form.real_groups * form.real_in.value;
-    return valid ? static_cast<const T*>(p_.x.data)[p_.x.offset_of(pixel) + channel * p_.x.strides[4]] : T{};
+    pixel.at[0] = row;
+    start_ = static_cast<const T*>(p.x.data) + p.x.offset_of(pixel) + skipped * p.x.strides[4];
+    above_ = kGuards - fields(lowest);
+    below_ = kGuards + fields(ends) - fields({1, 1, 1});
+  }
+
+  FUSIUM_DEVICE void read(int channel, ChunkElements<T>& elements) const {
+    if constexpr (kFolded) {
+      FUSIUM_UNROLL
+      for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e) {
+        const Entry entry = entry_of(channel - first_channel_ + e);
+        elements[e] = Packet<T, 1>::load(start_ + entry.offset, ((above_ + entry.phases) & (below_ - entry.phases) & kGuards) == kGuards);
+      }
+    } else {
+      read_evenly(start_ + channel * p_.x.strides[4], p_.x.strides[4], channels_ - channel, elements);
+    }
   }
 
  private:
+  // The three phases share a word, ten bits each, so that two additions check all of them against both ends of the
+  // input: the top bit of a field stays set unless its difference is negative.
+  static constexpr u32 kGuards = 0x20080200;
+  static constexpr u32 kLargestField = 0x1ff;
+  static_assert(kMaxFold < kLargestField);
+
+  static FUSIUM_DEVICE u32 fields(const int (&values)[3]) { return values[0] << 20 | values[1] << 10 | values[2]; }
+
+  struct alignas(16) Entry {
+    i64 offset;
+    u32 phases;
+  };
+  static FUSIUM_DEVICE Entry& entry_of(int index) { return shared_at<Entry>(shared_base() + 16 * (kGatherChunks + index)); }
+
   const GatherParams& p_;
-  Pixel pixel_;
-  int group_;
+  const T* start_;
+  int first_channel_;
+  int channels_;
+  u32 above_;
+  u32 below_;
 };
 
-/// Rows are (group, column, tap), and hold the tap's channels. With kPlain the form is the real convolution.
-template <class T, bool kSplit, bool kPlain>
-struct WeightSource {
+/// Rows are (group, column, tap), and hold the tap's channels. kEven says that no groups are merged and no phases folded.
+template <class T, bool kSplit, bool kEven>
+class WeightSource {
+ public:
   static constexpr int kPlanes = kSplit ? 2 : 1;
 
-  FUSIUM_DEVICE WeightSource(const GatherParams& p, int row) : p_(p) {
+  static FUSIUM_DEVICE void prepare(const GatherParams&, int) {}
+
+  FUSIUM_DEVICE WeightSource(const GatherParams& p, int row, int) : p_(p) {
     for (int axis = 2; axis >= 0; --axis) tap_[axis] = p.geometry.sizes[1 + axis].take(row);
-    target_ = p.form.target_of(p.geometry.sizes[0].take(row), kPlain ? 1 : p.form.inner_phases);
+    target_ = p.form.target_of(p.geometry.sizes[0].take(row), p.form.inner_phases);
     group_ = row;
   }
 
-  FUSIUM_DEVICE T at(int channel) const {
+  FUSIUM_DEVICE void read(int channel, ChunkElements<T>& elements) const {
+    const T* const data = static_cast<const T*>(p_.weight.data);
     const auto& strides = p_.weight.strides;
-    i64 offset = group_ * strides[0] + target_.channel * strides[1] + tap_[0] * strides[2] + tap_[1] * strides[3] + tap_[2] * strides[4] + channel * strides[5];
-    if constexpr (!kPlain) offset = p_.form.weight_offset(strides, group_, target_, tap_, channel);
-    return offset >= 0 && channel < p_.form.channels ? static_cast<const T*>(p_.weight.data)[offset] : T{};
+    if constexpr (kEven) {
+      const i64 offset = p_.form.weight_offset(strides, group_, target_, tap_, 0);
+      read_evenly(data + offset + channel * strides[5], strides[5], offset < 0 ? 0 : p_.form.channels - channel, elements);
+    } else {
+      FUSIUM_UNROLL
+      for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e) {
+        const i64 offset = p_.form.weight_offset(strides, group_, target_, tap_, channel + e);
+        elements[e] = Packet<T, 1>::load(data + offset, offset >= 0);
+      }
+    }
   }
 
  private:
@@ -65,68 +130,65 @@ struct WeightSource {
   int group_;
 };
 
-/// A block reads its chunks in the order that suits the source, and writes them, through shared memory, along the rows.
+/// Each thread reads two chunks of one row, in the order that suits the source. They are written, through shared memory,
+/// along the rows.
 template <class T, class Source>
 struct Gather {
   using Params = GatherParams;
   static constexpr int kMaxThreads = kGatherThreads;
-  static constexpr int kMinBlocks = 1;
+  static constexpr int kMinBlocks = 4;
   static constexpr int kElements = 16 / sizeof(T);
-
-  struct alignas(16) Chunk {
-    T elements[kElements];
-  };
+  using Chunk = Packet<T, kElements>;
 
   static FUSIUM_DEVICE void run(const Params& p) {
     const GatherGeometry& g = p.geometry;
+    const int thread = static_cast<int>(threadIdx.x);
     const int lanes = 1 << g.lanes_log2;
     const int rows = kGatherChunks >> g.lanes_log2;
     int block = static_cast<int>(blockIdx.x);
     const int first_chunk = g.blocks_in_row.take(block) * lanes;
     const int first_row = block * rows;
-    const auto slot = [&](int row, int chunk) -> Chunk& {
-      const int index = row * lanes + chunk;
-      return shared_at<Chunk>(shared_base() + 16 * (index ^ (index / 8 % 8)));
-    };
+    const auto slot = [&](int index) -> uint4& { return shared_at<uint4>(shared_base() + 16 * (index ^ (index / 8 % 8))); };
+
+    Source::prepare(p, first_chunk * kElements);
+    const int own_row = g.along_rows ? thread & (rows - 1) : 2 * thread >> g.lanes_log2;
+    const int own_chunk = g.along_rows ? (thread << g.lanes_log2) / kGatherChunks * 2 : 2 * thread & (lanes - 1);
+    const Source source(p, lesser(first_row + own_row, g.rows - 1), first_chunk * kElements);
     wait_for_previous_kernel();
 
-    constexpr int kRounds = kGatherChunks / kMaxThreads;
-    Chunk chunks[kRounds] = {};
-    const auto row_of = [&](int i) { return g.along_rows ? i & (rows - 1) : i >> g.lanes_log2; };
-    const auto chunk_of = [&](int i) { return g.along_rows ? (i << g.lanes_log2) / kGatherChunks : i & (lanes - 1); };
-    FUSIUM_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const int i = round * kMaxThreads + static_cast<int>(threadIdx.x);
-      const Source source(p, lesser(first_row + row_of(i), g.rows - 1));
-      FUSIUM_UNROLL
-      for (int e = 0; e < kElements; ++e) chunks[round].elements[e] = source.at((first_chunk + chunk_of(i)) * kElements + e);
-    }
-    FUSIUM_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const int i = round * kMaxThreads + static_cast<int>(threadIdx.x);
-      slot(row_of(i), chunk_of(i)) = chunks[round];
+    ChunkElements<T> elements[2];
+    for (int i = 0; i < 2; ++i) source.read((first_chunk + own_chunk + i) * kElements, elements[i]);
+    for (int i = 0; i < 2; ++i) {
+      const auto word = [&](int index) {
+        const Packet<T, 1>* element = elements[i] + index * kElements / 4;
+        return sizeof(T) == 2 ? __byte_perm(element[0].words[0], element[1].words[0], 0x5410) : element->words[index % (sizeof(T) == 8 ? 2 : 1)];
+      };
+      slot(own_row * lanes + own_chunk + i) = make_uint4(word(0), word(1), word(2), word(3));
     }
     __syncthreads();
 
-    FUSIUM_UNROLL
-    for (int i = static_cast<int>(threadIdx.x); i < kGatherChunks; i += kMaxThreads) {
-      const int row = i >> g.lanes_log2;
-      const int chunk = i & (lanes - 1);
-      if (first_row + row >= g.rows || first_chunk + chunk >= g.chunks) continue;
-      Chunk* target = static_cast<Chunk*>(g.target) + (first_row + row) * i64{g.chunks} + first_chunk + chunk;
-      Chunk value = slot(row, chunk);
-      if constexpr (Source::kPlanes == 2) {
-        Chunk corrections;
-        FUSIUM_UNROLL
-        for (int e = 0; e < kElements; ++e) {
-          const SplitF32 parts = split_weight(value.elements[e]);
-          value.elements[e] = __uint_as_float(parts.high);
-          corrections.elements[e] = __uint_as_float(parts.corrections);
-        }
-        target[g.rows * i64{g.chunks}] = corrections;
-      }
-      *target = value;
+    for (int i = 0; i < kGatherChunks; i += kMaxThreads) {
+      const int row = first_row + ((i + thread) >> g.lanes_log2);
+      const int chunk = first_chunk + (thread & (lanes - 1));
+      const uint4 words = slot(i + thread);
+      write(g, {{words.x, words.y, words.z, words.w}}, row * i64{g.chunks} + chunk, row < g.rows && chunk < g.chunks);
     }
+  }
+
+ private:
+  static FUSIUM_DEVICE void write(const GatherGeometry& g, Chunk value, i64 index, bool exists) {
+    T* const target = static_cast<T*>(g.target) + index * kElements;
+    if constexpr (Source::kPlanes == 2) {
+      Chunk corrections;
+      FUSIUM_UNROLL
+      for (int e = 0; e < kElements; ++e) {
+        const SplitF32 parts = split_weight(value[e]);
+        value.words[e] = parts.high;
+        corrections.words[e] = parts.corrections;
+      }
+      corrections.store(target + g.rows * i64{g.chunks} * kElements, exists);
+    }
+    value.store(target, exists);
   }
 };
 

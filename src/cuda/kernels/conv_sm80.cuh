@@ -42,9 +42,11 @@ class ConvSm80 {
         if (stage % C.flush_stages == C.flush_stages - 1 || stage == stages - 1) flush(sums, totals);
       }
     }
-    Epilogue::template finish<2, C.columns>(C.flush_stages > 0 ? totals : sums, p.output, p.chain, group, first_column, [&](int strip, int row) {
+    const auto finished = Epilogue::template tile<2, C.columns>(C.flush_stages > 0 ? totals : sums, p.output, p.chain, group, first_column, [&](int strip, int row) {
       return row_at(p, first_row + static_cast<int>(threadIdx.x / 32) * 32 + 16 * strip + row);
     });
+    finished.repair();
+    finished.store();
   }
 
  private:

@@ -3,14 +3,15 @@
 // A persistent block has one or two consumer warpgroups and a producer warpgroup. One producer warp loads patches of the
 // input by TMA, which fills the padding with zeros, and another loads weights. Where a patch has a halo it is loaded once
 // for all its taps, and consumers pick each tap's rows out of it with ldmatrix. Channels-first patches are transposed in
-// shared memory by the other two producer warps.
+// shared memory by a second producer warpgroup. A third warp moves outputs, where TMA can reach them.
 //
-// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 128 of its 232 registers.
+// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 128 of its 216 or 232 registers.
 #pragma once
 
 #include "cuda/kernels/conv_epilogue.cuh"
 #include "cuda/kernels/conv_sm90_config.hpp"
 #include "cuda/kernels/conv_sm90_producers.cuh"
+#include "cuda/kernels/conv_sm90_slabs.cuh"
 #include "cuda/kernels/mma.cuh"
 
 namespace fusium::cuda {
@@ -19,7 +20,7 @@ template <class T, ConvSm90Config C, class Epilogue>
 class ConvSm90 {
  public:
   using Params = ConvSm90Params<typename Epilogue::Chain::Params>;
-  static constexpr int kMaxThreads = 384;
+  static constexpr int kMaxThreads = 256 + 32 * C.producer_warps();
   static constexpr int kMinBlocks = 1;
 
   static FUSIUM_DEVICE void run(const Params& p) {
@@ -27,41 +28,54 @@ class ConvSm90 {
     const Block block{p};
     if (warp == 0 && elect_one()) block.init_patches();
     if (warp == 1 && elect_one()) block.init_weights();
+    if (kStaged && warp == 2 && elect_one()) block.slab_ring().init(Block::consumer_warps());
     synchronize_cluster<C.cluster>();
 
-    if (warp < 4) {
-      release_registers<C.transposes ? 56 : 40>();
+    if (warp < Block::kProducerWarps) {
+      release_registers<40>();
       const ConvProducers<T, C, typename Epilogue::Chain> producers{block};
       if (warp == 0) producers.load_patches();
       if (warp == 1) producers.load_weights();
-      if (warp > 1 && C.transposes) producers.transpose_patches(warp - 2);
+      if constexpr (kStaged) {
+        if (warp == 2 && elect_one()) SlabMover<Out, kEpilogue, Block>(block).run();
+      }
+      if (warp >= 4 && C.transposes) producers.transpose_patches(warp - 4);
     } else {
-      claim_registers<C.transposes ? 224 : 232>();
-      Consumer(block, warp - 4).run();
+      claim_registers<C.transposes ? 216 : 232>();
+      Consumer(block, warp - Block::kProducerWarps).run();
     }
     if constexpr (C.cluster > 1) synchronize_cluster<C.cluster>();  // Its partner may still signal this block's barriers.
   }
 
  private:
   using Block = ConvBlock<T, C, Params>;
+  using Out = typename Epilogue::Output;
+  static constexpr EpilogueConfig kEpilogue = Epilogue::kConfig;
+  static constexpr bool kStaged = is_slab(kEpilogue.store);
+  static constexpr int kWidth = C.product_columns();
   static constexpr int kSums = C.strips * C.columns / 2;
   static constexpr int kStepsInTap = C.chunk_bytes / 32;
   static constexpr int kStepsInStage = C.stage_taps * kStepsInTap;
   /// Whether a stage's last products still run while the next stage begins. Two sets of fragments take turns, and the
   /// same one must come first in every stage.
-  static constexpr bool kOverlaps = !C.gathers || (kStepsInStage % 2 == 0 && C.x);
+  static constexpr bool kOverlaps = !C.gathers || kStepsInStage % 2 == 0;
 
   class Consumer {
    public:
     FUSIUM_DEVICE Consumer(const Block& block, int warp)
-        : block_(block), p_(block.p), warp_(warp), patches_(block.patch_ring()), weights_(block.weight_ring()), last_patch_(patches_), last_weights_(weights_) {}
+        : block_(block), p_(block.p), warp_(warp), patches_(block.patch_ring()), weights_(block.weight_ring()), slabs_(block.slab_ring()) {}
 
     FUSIUM_DEVICE void run() {
-      if (p_.lead > 0 && warp_ >= 4) { patches_.wait_until_full(); weights_.wait_until_full(); const long long t = clock64(); while (clock64() - t < p_.lead) {} __syncwarp(); }
       block_.for_each_tile([&](const ConvTile& tile) {
         multiply();
-        Epilogue::template finish<C.strips, C.columns>(C.flush_stages > 0 ? totals_ : sums_, p_.output, p_.chain, tile.group, tile.column,
-                                                       [&](int strip, int row) { return block_.row_at(tile, tile_row(strip, row)); });
+        const auto finished = Epilogue::template tile<C.strips, C.columns>(C.flush_stages > 0 ? totals_ : sums_, p_.output, p_.chain, tile.group, tile.column,
+            [&](int strip, int row) { return block_.row_at(tile, tile_row(strip, row)); });
+        finished.repair();
+        if constexpr (kStaged) {
+          store_staged(finished);
+        } else {
+          finished.store();
+        }
       });
     }
 
@@ -71,6 +85,22 @@ class ConvSm90 {
       return C.gathers ? (warp_ * C.strips + strip) * 16 + row : (warp_ / 4 * C.strips + strip) * 64 + warp_ % 4 * 16 + row;
     }
 
+    template <class Tile>
+    FUSIUM_DEVICE void store_staged(const Tile& tile) {
+      tile.for_each_block([&](int index) {
+        slabs_.wait_until_full();
+        tile.for_each_strip([&](int strip) {
+          const SlabBlock<Out, kEpilogue> site(tile.locate(strip, index), p_.slabs, p_.schedule.box[3], block_.slab_at(slabs_.stage()), tile_row(strip, 0));
+          float values[kEpilogue.block_columns / 2];
+          tile.evaluate(strip, index, site, values);
+          site.store(values);
+        });
+        fence_async_proxy();
+        __syncwarp();
+        slabs_.release();
+      });
+    }
+
     FUSIUM_DEVICE void multiply() {
       FUSIUM_UNROLL
       for (int i = 0; i < kSums; ++i) sums_[i] = totals_[i] = 0;
@@ -78,7 +108,7 @@ class ConvSm90 {
       int stage = 0;
 #pragma unroll 1
       for (int patch = 0; patch < p_.patch.count; ++patch) {
-        patches_.wait_until_full();
+        if constexpr (!Block::kOneRing) patches_.wait_until_full();
 #pragma unroll 1
         for (int tap = 0; tap < C.patch_taps; tap += C.stage_taps, ++stage) {
           weights_.wait_until_full();
@@ -87,8 +117,9 @@ class ConvSm90 {
           } else {
             multiply_in_place(stage > 0);
           }
+          held_ = weights_.empty();
           weights_.advance();
-          if constexpr (!kOverlaps) finish_stage<0>();
+          if constexpr (!kOverlaps) finish_products();
           if constexpr (C.flush_stages > 0) {
             if (stage % C.flush_stages == C.flush_stages - 1) {
               wait_for_products<0>();
@@ -97,26 +128,19 @@ class ConvSm90 {
             }
           }
         }
-        if constexpr (C.gathers) {
-          __syncwarp();
-          patches_.release();
-        } else {
-          patches_.advance();
-        }
+        if constexpr (!Block::kOneRing) patches_.release();
       }
-      if constexpr (kOverlaps) finish_stage<0>();
+      if constexpr (kOverlaps) finish_products();
       pin(sums_);
       if constexpr (C.flush_stages > 0) flush(sums_, totals_);
     }
 
-    /// Waits for all products but the newest kPending, which leaves the oldest stage that is held free.
-    template <int kPending>
-    FUSIUM_DEVICE void finish_stage(bool held = true) {
-      wait_for_products<kPending>();
-      if (!held) return;
-      last_weights_.template release<C.cluster>();
-      if constexpr (!C.gathers) last_patch_.release();
+    FUSIUM_DEVICE void finish_products() {
+      wait_for_products<0>();
+      arrive_by_warp<C.cluster>(held_);
     }
+
+    FUSIUM_DEVICE int patch_offset() const { return (Block::kOneRing ? weights_ : patches_).stage() * p_.patch.stride; }
 
     FUSIUM_DEVICE void multiply_in_place(bool follows) {
       pin(sums_);
@@ -125,13 +149,14 @@ class ConvSm90 {
       for (int step = 0; step < kStepsInTap; ++step) {
         FUSIUM_UNROLL
         for (int strip = 0; strip < C.strips; ++strip) {
-          const SwizzledTile<T, 64, Block::kChunk, C.chunk_bytes> rows(patches_.stage() * p_.patch.stride, warp_ / 4 * C.strips + strip);
+          const SwizzledTile<T, 64, Block::kChunk, C.chunk_bytes> rows(patch_offset(), warp_ / 4 * C.strips + strip);
           Wgmma<T, C.columns>::template run<Major::k, Major::k>(sums_ + strip * C.columns / 2, rows.k_major(step),
                                                                 block_.weight_tile(weights_.stage(), 0, 0).k_major(step), true);
         }
       }
       commit_products();
-      finish_stage<1>(follows);
+      wait_for_products<1>();
+      if (follows) arrive_by_warp<C.cluster>(held_);
     }
 
     /// Finds the patch's row that this lane hands to ldmatrix, for the first tap.
@@ -150,7 +175,7 @@ class ConvSm90 {
       FUSIUM_UNROLL
       for (int step = 0; step < kStepsInStage; ++step) {
         const int tap = step / kStepsInTap;
-        const u32 offset = patches_.stage() * p_.patch.stride + (C.patch_taps > 1 ? p_.patch.tap_rows[first_tap + tap] * C.chunk_bytes : 0);
+        const u32 offset = patch_offset() + (C.patch_taps > 1 ? p_.patch.tap_rows[first_tap + tap] * C.chunk_bytes : 0);
         wait_for_products<1>();
         auto& a = fragments_[step % 2];
         FUSIUM_UNROLL
@@ -166,15 +191,15 @@ class ConvSm90 {
         if (step == 0) pin(sums_);
         begin_products();
         FUSIUM_UNROLL
-        for (int strip = 0; strip < C.strips; ++strip) {
-          float* const sums = sums_ + strip * C.columns / 2;
-          const auto weights = [&](int plane) { return block_.weight_tile(weights_.stage(), tap, plane).k_major(step % kStepsInTap); };
-          Wgmma<T, C.columns>::template run<Major::k>(sums, a[strip].words, weights(0), true);
-          if constexpr (C.math == F32Math::split) Wgmma<bf16, C.columns>::template run<Major::k>(sums, a[strip].corrections, weights(1), true);
+        for (int first = 0; first < kSums; first += kWidth / 2) {
+          const auto& fragment = a[2 * first / C.columns];
+          const auto weights = [&](int plane) { return block_.weight_tile(weights_.stage(), tap, plane).k_major(step % kStepsInTap, 2 * first % C.columns); };
+          Wgmma<T, kWidth>::template run<Major::k>(sums_ + first, fragment.words, weights(0), true);
+          if constexpr (C.math == F32Math::split) Wgmma<bf16, kWidth>::template run<Major::k>(sums_ + first, fragment.corrections, weights(1), true);
         }
         commit_products();
         // A branch between the wait and the loads would make the assembler serialize the products.
-        if (kOverlaps && step == 1 && follows) last_weights_.template release<C.cluster>();
+        if (kOverlaps && step == 1 && follows) arrive_by_warp<C.cluster>(held_);
       }
     }
 
@@ -183,8 +208,8 @@ class ConvSm90 {
     int warp_;  ///< Among the consumers' warps.
     Ring<> patches_;
     Ring<> weights_;
-    Ring<> last_patch_;  ///< The oldest stages that products may still be reading.
-    Ring<> last_weights_;
+    Ring<> slabs_;
+    Barrier held_{};  ///< Frees the last stage of weights, which products may still be reading.
     u32 rows_[C.strips];
     InputFragment<C.math == F32Math::split ? F32Math::split : F32Math::native> fragments_[2][C.strips];  ///< TMA has rounded TF32.
     float sums_[kSums];

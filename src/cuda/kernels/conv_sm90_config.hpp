@@ -9,7 +9,7 @@ namespace fusium::cuda {
 struct ConvSm90Config {
   static constexpr int kMaxPatchTaps = 128;
   static constexpr int kMaxStages = 16;
-  static constexpr int kBarrierBytes = 3 * 16 * kMaxStages;
+  static constexpr int kBarrierBytes = 4 * 16 * kMaxStages;
 
   int columns;      ///< In a tile.
   int strips;       ///< Each consumer has this many times 64 rows.
@@ -21,8 +21,12 @@ struct ConvSm90Config {
   F32Math math;
   int flush_stages;  ///< After how many stages the tensor cores' sums are added to ordinary ones; 0 for never.
   int cluster;       ///< Blocks that share each load of weights.
-  int x;
 
+  /// Whether a patch and a stage of weights always go together, and so share their barriers.
+  [[nodiscard]] FUSIUM_PORTABLE constexpr bool one_ring() const { return patch_taps == stage_taps && !transposes; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int producer_warps() const { return transposes ? 8 : 4; }
+  /// One instruction's. The assembler holds it to the registers that a thread is launched with: 128, given 512 threads.
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int product_columns() const { return transposes && columns > 128 ? columns / 2 : columns; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int planes() const { return math == F32Math::split ? 2 : 1; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const { return stage_taps * planes() * columns * chunk_bytes; }
 };
@@ -81,20 +85,33 @@ struct PatchLayout {
   u16 tap_rows[ConvSm90Config::kMaxPatchTaps];
 };
 
+/// A slab is (pixel, column), or with channels first (piece of the width, line, column, pixel in the piece).
+struct SlabLayout {
+  int count;
+  int offset;  ///< In shared memory.
+  int stride;
+  int bytes;  ///< That one load brings.
+  Divisor piece_width;
+  int piece_stride;
+  u32 swizzle_mask;  ///< With channels first: the swizzle's row bytes less 16, or 0.
+};
+
 template <class Chain>
 struct ConvSm90Params {
   TensorMap x;       ///< (channel, width, height, depth, batch), or with the first two swapped.
   TensorMap weight;  ///< (channel, column, tap, group, plane).
+  TensorMap y;  ///< Like x. This and the next are used only with slabs.
+  TensorMap operand;
   ConvSchedule schedule;
   PatchLayout patch;
+  SlabLayout slabs;
   int group_pitch;
-  // Shared memory holds, in order: patches, those that await transposing, weights, and barriers.
+  // Shared memory holds, in order: patches, those that await transposing, slabs, weights, and barriers.
   int patch_stages;
   int raw_stages;
   int weight_stages;
   int weight_offset;
   int barrier_offset;
-  int lead;
   ConvOutput output;
   Chain chain;
 };

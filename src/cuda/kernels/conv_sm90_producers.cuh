@@ -11,21 +11,26 @@ namespace fusium::cuda {
 /// What all of a block's warps know.
 template <class T, ConvSm90Config C, class Params>
 struct ConvBlock {
+  static constexpr int kColumns = C.columns;
+  static constexpr int kProducerWarps = C.producer_warps();
   static constexpr int kChunk = C.chunk_bytes / sizeof(T);
   static constexpr int kPlanes = C.planes();
+  static constexpr bool kOneRing = C.one_ring();
   static constexpr int kStageBytes = C.stage_bytes();
   using WeightTile = SwizzledTile<T, C.columns, kChunk, C.chunk_bytes>;
 
   const Params& p;
 
-  static FUSIUM_DEVICE int consumer_warps() { return static_cast<int>(blockDim.x / 32) - 4; }
+  static FUSIUM_DEVICE int consumer_warps() { return static_cast<int>(blockDim.x / 32) - kProducerWarps; }
   static FUSIUM_DEVICE int rank() { return static_cast<int>(blockIdx.x % C.cluster); }
 
   FUSIUM_DEVICE Ring<> ring(int index, int stages) const { return Ring<>(shared_base() + p.barrier_offset + index * 16 * ConvSm90Config::kMaxStages, stages); }
   FUSIUM_DEVICE Ring<> patch_ring() const { return ring(0, p.patch_stages); }
   FUSIUM_DEVICE Ring<> raw_ring() const { return ring(1, p.raw_stages); }
-  FUSIUM_DEVICE Ring<> weight_ring() const { return ring(2, p.weight_stages); }
+  FUSIUM_DEVICE Ring<> weight_ring() const { return kOneRing ? patch_ring() : ring(2, p.weight_stages); }
+  FUSIUM_DEVICE Ring<> slab_ring() const { return ring(3, p.slabs.count); }
 
+  FUSIUM_DEVICE u32 slab_at(int stage) const { return shared_base() + p.slabs.offset + stage * p.slabs.stride; }
   FUSIUM_DEVICE u32 patch_at(int stage) const { return shared_base() + stage * p.patch.stride; }
   FUSIUM_DEVICE u32 raw_at(int stage) const { return patch_at(p.patch_stages + stage); }
   FUSIUM_DEVICE WeightTile weight_tile(int stage, int tap, int plane) const {
@@ -34,21 +39,23 @@ struct ConvBlock {
 
   FUSIUM_DEVICE void init_patches() const {
     prefetch_map(p.x);
-    patch_ring().init(consumer_warps(), C.transposes ? 2 : 1);
-    if constexpr (C.transposes) raw_ring().init(2);
+    if constexpr (!kOneRing) patch_ring().init(consumer_warps(), C.transposes ? 4 : 1);
+    if constexpr (C.transposes) raw_ring().init(4);
   }
 
   FUSIUM_DEVICE void init_weights() const {
     prefetch_map(p.weight);
-    weight_ring().init(consumer_warps() * C.cluster);
+    weight_ring().init(consumer_warps() * C.cluster, kOneRing ? 2 : 1);
   }
+
+  static FUSIUM_DEVICE u32 first_index() { return blockIdx.x / C.cluster; }
+  static FUSIUM_DEVICE u32 index_step() { return gridDim.x / C.cluster; }
+  FUSIUM_DEVICE ConvTile tile_at(u32 index) const { return p.schedule.at(static_cast<int>(index), C.cluster, rank(), C.columns); }
 
   template <class Body>
   FUSIUM_DEVICE void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (u32 index = blockIdx.x / C.cluster; index < static_cast<u32>(p.schedule.count); index += gridDim.x / C.cluster) {
-      body(p.schedule.at(static_cast<int>(index), C.cluster, rank(), C.columns));
-    }
+    for (u32 index = first_index(); index < static_cast<u32>(p.schedule.count); index += index_step()) body(tile_at(index));
   }
 
   FUSIUM_DEVICE Row row_at(const ConvTile& tile, int index) const {
@@ -122,7 +129,7 @@ struct ConvProducers {
     });
   }
 
-  /// By two warps. A line arrives as (channel, width), and becomes swizzled rows of 64 bytes of channels.
+  /// By four warps. A line arrives as (channel, width), and becomes swizzled rows of 64 bytes of channels.
   FUSIUM_DEVICE void transpose_patches(int warp) const {
     const PatchLayout& layout = block.p.patch;
     const int pixels = layout.lines * layout.width.value;
@@ -142,26 +149,29 @@ struct ConvProducers {
         const u32 target = block.patch_at(patches.stage());
         if constexpr (sizeof(T) == 2) {
 #pragma unroll 1
-          for (int first = 32 * warp; first < pixels; first += 64) {
-            u32 r[4][4];
+          for (int first = 16 * warp; first < pixels; first += 64) {
+            u32 r[2][4];
             const auto pixel = [&](int i) { return lesser(first + 8 * i, pixels - 8); };
             FUSIUM_UNROLL
-            for (int i = 0; i < 4; ++i) load_matrices<true>(r[i], source + source_of(pixel(i)) + lane_index() * channel_pitch);
+            for (int i = 0; i < 2; ++i) load_matrices<true>(r[i], source + source_of(pixel(i)) + lane_index() * channel_pitch);
             FUSIUM_UNROLL
-            for (int i = 0; i < 4; ++i) store_matrices(swizzle<64>(target + (pixel(i) + lane_index() % 8) * 64 + lane_index() / 8 * 16), r[i]);
+            for (int i = 0; i < 2; ++i) store_matrices(swizzle<64>(target + (pixel(i) + lane_index() % 8) * 64 + lane_index() / 8 * 16), r[i]);
           }
         } else {
 #pragma unroll 1
-          for (int pixel = 32 * warp + lane_index(); pixel < pixels; pixel += 64) {
-            u32 r[16];
+          for (int half = 32 * warp + lane_index(); half < 2 * round_up(pixels, 32); half += 128) {
+            // Warps take 32 pixels by 8 channels.
+            const int pixel = lesser(half / 64 * 32 + half % 32, pixels - 1);
+            const int channel = half / 32 % 2 * 8;
+            u32 r[8];
             FUSIUM_UNROLL
-            for (int i = 0; i < 16; ++i) r[i] = shared_at<u32>(source + source_of(pixel) + i * channel_pitch);
+            for (int i = 0; i < 8; ++i) r[i] = shared_at<u32>(source + source_of(pixel) + (channel + i) * channel_pitch);
             FUSIUM_UNROLL
-            for (int i = 0; i < 16; i += 4) shared_at<uint4>(swizzle<64>(target + pixel * 64 + 4 * i)) = make_uint4(r[i], r[i + 1], r[i + 2], r[i + 3]);
+            for (int i = 0; i < 8; i += 4) shared_at<uint4>(swizzle<64>(target + pixel * 64 + 4 * (channel + i))) = make_uint4(r[i], r[i + 1], r[i + 2], r[i + 3]);
           }
         }
         __syncwarp();
-        if (elect_one()) patches.full().arrive();
+        arrive_by_warp(patches.full());
         patches.advance();
         raw.release();
       }

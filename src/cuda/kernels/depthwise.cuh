@@ -62,6 +62,9 @@ class Depthwise {
   static constexpr int kWindow = round_up(C.skew + (C.width - 1) * C.stride_w + C.taps_w, C.load_vector);
   static constexpr int kWeightVector = C.channels_last ? C.channels : C.taps_w > 1 ? 16 / sizeof(Value) : 1;
 
+  template <class Element>
+  static FUSIUM_DEVICE int bytes_along_width(const TensorRef& tensor) { return static_cast<int>(tensor.strides[3] * sizeof(Element)); }
+
   /// One row of a thread's tile, as (width, channel).
   struct Site {
     Pixel pixel;
@@ -77,7 +80,7 @@ class Depthwise {
       } else {
         FUSIUM_UNROLL
         for (int i = 0; i < C.width; ++i) {
-          body.template operator()<C.channels>(start + i * tensor.strides[3], tensor.strides[4], i < count ? C.channels : 0, i * C.channels);
+          body.template operator()<C.channels>(stepped(start, i, bytes_along_width<Element>(tensor)), tensor.strides[4], i < count ? C.channels : 0, i * C.channels);
         }
       }
     }
@@ -101,24 +104,23 @@ class Depthwise {
   /// Adds the unrolled taps, whose first input is at (top, left).
   static FUSIUM_DEVICE void accumulate(const Params& p, Value (&sums)[C.height][kRow], const T* plane, int top, int left, const Value* weights) {
     constexpr int kPacket = C.channels * C.load_vector;
-    const i64 step = C.load_vector > 1 ? 1 : p.x.strides[3];
+    const T* source = plane + top * p.x.strides[2] + left * p.x.strides[3];
     Value taps[C.taps_h][round_up(C.taps_w * C.channels, kWeightVector)];
     FUSIUM_UNROLL
-    for (int row = 0; row < (C.height - 1) * C.stride_h + C.taps_h; ++row) {
+    for (int row = 0; row < (C.height - 1) * C.stride_h + C.taps_h; ++row, source += p.x.strides[2]) {
       if (row < C.taps_h) {
         FUSIUM_UNROLL
         for (int i = 0; i < C.taps_w * C.channels; i += kWeightVector) {
-          const i64 offset = row * p.weight.strides[2] + (C.channels_last ? i / C.channels * p.weight.strides[3] : i);
-          load_run<kWeightVector, kWeightVector>(weights + offset, 1, kWeightVector, taps[row] + i);
+          const Value* const at = C.channels_last ? stepped(weights, row * C.taps_w + i / C.channels, bytes_along_width<Value>(p.weight)) : weights + row * round_up(C.taps_w, 4) + i;
+          load_run<kWeightVector, kWeightVector>(at, 1, kWeightVector, taps[row] + i);
         }
       }
 
       Value window[kWindow * C.channels];
-      const T* const source = plane + (top + row) * p.x.strides[2] + left * step;
       const u32 width = p.axes[1].has(top + row) ? p.axes[2].in : 0;
       FUSIUM_UNROLL
       for (int i = 0; i < kWindow; i += C.load_vector) {
-        load_run<kPacket, kPacket>(source + i * step, 1, static_cast<u32>(left + i) < width ? kPacket : 0, window + i * C.channels);
+        load_run<kPacket, kPacket>(C.load_vector > 1 ? source + i : stepped(source, i, bytes_along_width<T>(p.x)), 1, static_cast<u32>(left + i) < width ? kPacket : 0, window + i * C.channels);
       }
 
       FUSIUM_UNROLL

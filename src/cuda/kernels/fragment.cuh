@@ -57,14 +57,15 @@ FUSIUM_DEVICE void store_row(Out* row, i64 column_stride, int columns, const flo
       }
       quad_transpose(r);
       const int column = column_of(first) + 4 * lane_column();
-      if (column < columns) *reinterpret_cast<uint4*>(row + column) = make_uint4(r[0], r[1], r[2], r[3]);
+      store_global<16>(row + column, r, column < columns);
     }
   } else {
     FUSIUM_UNROLL
     for (int i = 2 * half; i < kRegisters; i += 4) {
       const int column = column_of(i) + lane_column();
       if constexpr (kVectors && kSame<Out, f32>) {
-        if (column < columns) *reinterpret_cast<float2*>(row + column) = make_float2(strip[i], strip[i + 1]);
+        const u32 pair[2] = {__float_as_uint(strip[i]), __float_as_uint(strip[i + 1])};
+        store_global<8>(row + column, pair, column < columns);
       } else {
         if (column < columns) row[column * column_stride] = narrow<Out>(strip[i]);
         if (column + 1 < columns) row[(column + 1) * column_stride] = narrow<Out>(strip[i + 1]);

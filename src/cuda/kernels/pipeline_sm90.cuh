@@ -5,6 +5,17 @@
 
 namespace fusium::cuda {
 
+/// One arrival for the whole warp, at this barrier in each block of a cluster of kCluster.
+template <int kCluster = 1>
+FUSIUM_DEVICE void arrive_by_warp(Barrier barrier) {
+  if constexpr (kCluster == 1) {
+    if (elect_one()) barrier.arrive();
+  } else {
+    if (lane_index() < kCluster) barrier.arrive_in(lane_index());
+  }
+  __syncwarp();  // Costs nothing, and keeps the assembler from taking the loop around this for divergent.
+}
+
 /// One side's place in a ring of kStages buffers, which one thread fills and several warps drain. Producer and
 /// consumers each have a copy, and step through the same sequence.
 /// With kStages = 0, their number is given at run time.
@@ -39,18 +50,13 @@ class Ring {
   FUSIUM_DEVICE void advance() { count_ += kStages < kLap && stage() == stages_ - 1 ? kLap - stages_ + 1 : 1; }
 
   FUSIUM_DEVICE void wait_until_empty() const { empty().wait(parity() ^ 1); }
+  /// For a producer that takes back what it has just offered, rather than the stage of the lap before.
+  FUSIUM_DEVICE void wait_until_drained() const { empty().wait(parity()); }
   FUSIUM_DEVICE void wait_until_full() const { full().wait(parity()); }
 
-  /// By a whole consumer warp, once it has done with the stage. Moves on to the next. Where a cluster's producers
-  /// fill each other's stages, all of them are told.
-  template <int kCluster = 1>
+  /// By a whole consumer warp, once it has done with the stage. Moves on to the next.
   FUSIUM_DEVICE void release() {
-    if constexpr (kCluster == 1) {
-      if (elect_one()) empty().arrive();
-    } else {
-      if (lane_index() < kCluster) empty().arrive_in(lane_index());
-    }
-    __syncwarp();  // Costs nothing, and keeps the assembler from taking the loop around this for divergent.
+    arrive_by_warp(empty());
     advance();
   }
 

@@ -127,10 +127,17 @@ FUSIUM_DEVICE void wait_for_stores() {
 }
 
 /// The reverse of load_matrices.
+template <bool kTransposed = false>
 FUSIUM_DEVICE void store_matrices(u32 row, const u32* r) {
+ if constexpr (kTransposed) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
+               : "memory");
+} else {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]),
                "r"(r[2]), "r"(r[3])
                : "memory");
+}
 }
 
 /// Which index of a shared operand runs along its tile's rows: that of the sum, or the result's.

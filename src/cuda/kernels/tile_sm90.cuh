@@ -31,8 +31,8 @@ struct SwizzledTile {
     return panel(index / 8) + row * kPanelBytes + ((index ^ row) % 8) * 16;
   }
 
-  /// The descriptor of the `step`-th 32 bytes of every row, for a sum that runs along the rows.
-  FUSIUM_DEVICE u64 k_major(int step) const { return descriptor(step * 32 / kRowBytes * kPanelSize + step * 32 % kRowBytes); }
+  /// The descriptor of the `step`-th 32 bytes of the rows from `first_row`, for a sum that runs along the rows.
+  FUSIUM_DEVICE u64 k_major(int step, int first_row = 0) const { return descriptor(first_row * kRowBytes + step * 32 / kRowBytes * kPanelSize + step * 32 % kRowBytes); }
 
   /// The descriptor of the `step`-th 16 rows, for a sum that runs down the columns. Only 16-bit types have this form.
   FUSIUM_DEVICE u64 mn_major(int step) const { return descriptor(step * 16 * kRowBytes); }

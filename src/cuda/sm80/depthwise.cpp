@@ -29,7 +29,7 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   // Taps are unrolled as far as their weights and a row of inputs fit in registers.
   const int words = c.channels * (wide ? 2 : 1);
   c.taps_w = width.dilation == 1 && width.taps * words <= 32 ? width.taps : 1;
-  c.taps_h = height.dilation == 1 && height.taps <= 7 && c.taps_w * words <= 14 ? height.taps : 1;
+  c.taps_h = c.taps_w == width.taps && height.dilation == 1 && height.taps <= 7 && c.taps_w * words <= 14 ? height.taps : 1;
   c.stride_w = width.stride;
   c.stride_h = height.stride;
   c.width = width.stride > 4 ? 1 : width.stride > 2 || wide || (width.stride == 2 && c.channels > 1) ? 4 : c.taps_w > 14 ? 16 : 8;
@@ -38,7 +38,7 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   // More rows share more loads, as long as there are threads enough to fill the GPU.
   const bool plenty = p.y.elements() / (c.width * c.channels) >= i64{gpu.multiprocessors} * 2048;
   c.height = knob("th", c.taps_h > 1 && height.stride <= 2 && height.out > 2 && plenty ? 4 : 1);
-  if (c.height == 4 && c.taps_w * words > 10) c.height = knob("th", 3);
+  if (c.height == 4 && c.taps_w * words > 10 && c.width == 8) c.width = knob("tw", 7);
   if (c.height == 1) c.stride_h = 1;
   if (c.width == 1) c.stride_w = 1;
 
@@ -96,9 +96,9 @@ Program plan_depthwise(const ConvProblem& p, const GpuInfo& gpu) {
                .type = fmt::format("Depthwise<{}, {}, DepthwiseConfig{{.channels_last = {}, .channels = {}, .height = {}, .width = {}, .taps_h = {}, .taps_w = {}, "
                                    ".stride_h = {}, .stride_w = {}, .load_vector = {}, .skew = {}, .store_vector = {}, .min_blocks = {}}}, {}>",
                                    to_string(p.dtype()), to_string(p.y.dtype), c.channels_last, c.channels, c.height, c.width, c.taps_h, c.taps_w, c.stride_h,
-                                   c.stride_w, c.load_vector, c.skew, c.store_vector, knob("mb", 2), chain)},
+                                   c.stride_w, c.load_vector, c.skew, c.store_vector, knob("mb", c.taps_h * c.taps_w * c.channels <= 25 && p.dtype() != DType::f64 && p.post.size() <= 3 ? 3 : 2), chain)},
               {.blocks = ceil_div(params.threads, DepthwiseConfig::kThreads), .threads = DepthwiseConfig::kThreads},
-              [params, binder = ChainBinder(p.post)](const Arguments& arguments) {
+              [params, binder = ChainBinder(p.post, p.y.dtype)](const Arguments& arguments) {
                 DepthwiseParams<HostChain> bound = params;
                 bound.x.data = arguments.operands[ConvProblem::kX];
                 bound.y.data = arguments.operands[ConvProblem::kY];

@@ -30,7 +30,7 @@ Program plan(const ElementwiseProblem& p, const GpuInfo&) {
                .type = fmt::format("Elementwise<{}, {}, {}, {}, {}>", to_string(p.x.dtype), to_source(access_of(p.x)), to_string(p.y.dtype),
                                    to_source(access_of(p.y)), chain_type(p.post, access_of))},
               {.blocks = ceil_div(g.rows, kElementwiseThreads >> g.lanes_log2) * g.blocks_in_row.value, .threads = kElementwiseThreads},
-              [g, chain = ChainBinder(p.post)](const Arguments& arguments) {
+              [g, chain = ChainBinder(p.post, p.y.dtype)](const Arguments& arguments) {
                 ElementwiseParams<HostChain> params;
                 params.geometry = g;
                 params.geometry.x.data = arguments.operands[ElementwiseProblem::kX];

@@ -93,6 +93,15 @@ TensorMapShape weight_map(const TensorDesc& w, const ConvSm90Config& c) {
           c.chunk_bytes, c.math == F32Math::tf32};
 }
 
+TensorMapShape slab_map(const TensorDesc& tensor, const ConvTiling& t) {
+  const auto side = [&](int d, int box) { return TensorMapShape::Axis{.size = tensor.shape[d], .stride = tensor.strides[d], .box = box}; };
+  const auto channels = side(kChannel, t.slab_columns);
+  const auto width = side(kWidth, t.slabs.piece_width.value);
+  const bool first = t.slab == Access::slab_channels_first;
+  const int swizzle = !first ? t.slab_columns * static_cast<int>(size_of(tensor.dtype)) : t.slabs.swizzle_mask == 0 ? 0 : static_cast<int>(t.slabs.swizzle_mask) + 16;
+  return {tensor.dtype, {first ? width : channels, first ? channels : width, side(kHeight, t.box[2]), side(kDepth, t.box[1]), side(kBatch, t.box[0])}, swizzle};
+}
+
 }  // namespace
 
 Refusal check(const ConvProblem& p) {
@@ -121,34 +130,41 @@ Program plan(const ConvProblem& p, const GpuInfo& gpu) {
   params.patch = make_patch_layout(p, form, t);
   params.group_pitch = input.group_pitch;
   params.patch_stages = t.patch_stages;
-  params.lead = knob("lead", 0);
   params.raw_stages = t.raw_stages;
   params.weight_stages = t.weight_stages;
-  params.weight_offset = (t.patch_stages + t.raw_stages) * t.patch_stride;
+  params.slabs = t.slabs;
+  params.slabs.offset = (t.patch_stages + t.raw_stages) * t.patch_stride;
+  params.weight_offset = params.slabs.offset + t.slabs.count * t.slabs.stride;
   params.barrier_offset = params.weight_offset + t.weight_stages * c.stage_bytes();
-  if (getenv("V")) fmt::print("   [n{} x{} c{} cl{} chunk{} halo{} st{} box {}x{}x{}x{} rows {} stages {}/{}/{} tiles {} est {:.0f}us{}]\n", c.columns, c.strips, t.consumers, c.cluster, c.chunk_bytes, t.halo_axes, c.stage_taps, t.box[0], t.box[1], t.box[2], t.box[3], t.patch_rows(), t.patch_stages, t.raw_stages, t.weight_stages, params.schedule.count * c.cluster, t.cycles / 1750, in_place ? c.transposes ? " fused" : "" : " copy");  // TEMPORARY
+  if (getenv("V")) fmt::print("   [n{} x{} c{} cl{} chunk{} halo{} st{} box {}x{}x{}x{} rows {} stages {}/{}/{} slabs {}x{} tiles {} est {:.0f}us{}]\n", c.columns, c.strips, t.consumers, c.cluster, c.chunk_bytes, t.halo_axes, c.stage_taps, t.box[0], t.box[1], t.box[2], t.box[3], t.patch_rows(), t.patch_stages, t.raw_stages, t.weight_stages, t.slabs.count, t.slab_columns, params.schedule.count * c.cluster, t.cycles / 1750, in_place ? c.transposes ? " fused" : "" : " copy");  // TEMPORARY
 
+  const PostStep* staged = is_slab(t.slab) ? staged_step(p) : nullptr;
   const bool reads_past_group = form.groups > 1 && input.group_pitch * size_of(p.dtype()) % c.chunk_bytes != 0;
-  const std::string epilogue = epilogue_type(p, form, {.tile_columns = c.columns, .paired_rows = t.box[3] % 2 == 0, .reads_past_group = reads_past_group});
+  const std::string epilogue = epilogue_type(p, form, {.tile_columns = c.columns, .paired_rows = t.box[3] % 2 == 0, .reads_past_group = reads_past_group, .slab = t.slab, .slab_columns = t.slab_columns, .staged_operand = staged != nullptr ? &staged->other : nullptr});
   KernelSource kernel{
       .name = "conv_sm90",
       .type = fmt::format("ConvSm90<{}, ConvSm90Config{{.columns = {}, .strips = {}, .chunk_bytes = {}, .patch_taps = {}, .stage_taps = {}, .gathers = {}, "
-                          ".transposes = {}, .math = F32Math({}), .flush_stages = {}, .cluster = {}, .x = {}}}, {}>",
+                          ".transposes = {}, .math = F32Math({}), .flush_stages = {}, .cluster = {}}}, {}>",
                           to_string(p.dtype()), c.columns, c.strips, c.chunk_bytes, c.patch_taps, c.stage_taps, c.gathers, c.transposes,
-                          fmt::underlying(c.math), c.flush_stages, c.cluster, c.gathers && knob("x", 0), epilogue),
-      .wgmma = {{p.dtype(), c.columns}}};
-  if (c.math == F32Math::split) kernel.wgmma.push_back({DType::bf16, c.columns});
+                          fmt::underlying(c.math), c.flush_stages, c.cluster, epilogue),
+      .wgmma = {{p.dtype(), c.product_columns()}}};
+  if (c.math == F32Math::split) kernel.wgmma.push_back({DType::bf16, c.product_columns()});
 
   program.add(std::move(kernel),
               {.blocks = lesser(params.schedule.count, gpu.multiprocessors / c.cluster) * c.cluster,
-               .threads = 128 * (1 + t.consumers),
+               .threads = 128 * t.consumers + 32 * c.producer_warps(),
                .shared_bytes = params.barrier_offset + ConvSm90Config::kBarrierBytes,
                .cluster = c.cluster},
               [params, input, weight, x_shape = input_map(input.desc, form, t), weight_shape = weight_map(weight.desc, c),
+               y_shape = is_slab(t.slab) ? std::optional(slab_map(p.y, t)) : std::nullopt,
+               operand_shape = staged != nullptr ? std::optional(slab_map(staged->other, t)) : std::nullopt,
+               operand = staged != nullptr ? ConvProblem::kFirstOther + (staged - p.post.data()) : 0,
                binder = EpilogueBinder(p, form)](const Arguments& arguments) {
                 ConvSm90Params<HostChain> bound = params;
                 bound.x = x_shape.at(input.address(arguments));
                 bound.weight = weight_shape.at(weight.address(arguments));
+                if (y_shape) bound.y = y_shape->at(arguments.operands[ConvProblem::kY]);
+                if (operand_shape) bound.operand = operand_shape->at(arguments.operands[operand]);
                 binder.bind(arguments, bound.output, bound.chain);
                 return bound;
               });

@@ -20,8 +20,7 @@ class Sides {
     for (int side = lesser(most, round_up(length, unit)) / unit * unit; side >= unit && count_ < tries;) {
       const int even = round_up(ceil_div(length, ceil_div(length, side)), unit);
       sides_[count_++] = even;
-      side = lesser(ceil_div(even, 2), static_cast<int>(std::bit_floor(static_cast<u32>(greater(even - 1, 1)))));
-      side = even == unit ? 0 : greater(round_up(side, unit), unit);
+      side = static_cast<int>(std::bit_floor(static_cast<u32>(even - 1)));
     }
   }
 
@@ -39,7 +38,9 @@ class Search {
       : form_(form), gpu_(gpu), transposes_(transposes), math_(math_of(p)), flush_steps_(steps_between_flushes(p, form)),
         element_bytes_(static_cast<int>(size_of(p.dtype()))),
         output_bytes_(static_cast<int>(size_of(p.y.dtype))),
-        width_is_contiguous_(p.y.strides[ConvProblem::kWidth] == 1) {}
+        width_is_contiguous_(p.y.strides[ConvProblem::kWidth] == 1),
+        slab_(form.phases[0].value * form.phases[1].value * form.phases[2].value == 1 && knob("slab", 1) ? slab_kind(p.y) : Access::elements),
+        has_operand_(std::ranges::any_of(p.post, [](const PostStep& step) { return is_binary(step.kind) && !is_per_channel(step.other); })) {}
 
   /// Four kinds of tile: the two largest that registers allow, a small one, and one narrow enough that a few rows occupy
   /// every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four kernels.
@@ -68,7 +69,7 @@ class Search {
   void try_kind(int columns, int strips, int cluster) {
     ConvTiling t;
     t.config = {.columns = columns, .strips = strips, .chunk_bytes = 0, .patch_taps = 0, .stage_taps = 0, .gathers = false,
-                .transposes = transposes_, .math = math_, .flush_stages = 0, .cluster = cluster, .x = 0};
+                .transposes = transposes_, .math = math_, .flush_stages = 0, .cluster = cluster};
     const i64 channel_bytes = i64{form_.channels} * element_bytes_;
     for (t.halo_axes = transposes_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
       if (t.halo_axes > (transposes_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
@@ -104,14 +105,16 @@ class Search {
   void try_boxes(ConvTiling& t) {
     const auto& [depth, height, width] = form_.axes;
     const int rows = 64 * t.config.strips * t.consumers;
-    const int unit = transposes_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
     const bool line = form_.batch == 1 && depth.out == 1 && height.out == 1;
+    int unit = transposes_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
+    if (slab_ == Access::slab_channels_first) unit = greater(unit, 16 / output_bytes_);
+    if (width.out > rows && rows > 64 && height.out == 1) unit = 64;  // Long lines are moved in equal pieces.
     for (const int w : Sides(width.out, rows, unit, line ? 3 : 7, knob("tw", 0))) {
-      for (const int h : Sides(height.out, rows / w, 1, 4, knob("th", 0))) {
+      for (const int h : Sides(height.out, rows / w, 1, 5, knob("th", 0))) {
         for (const int d : Sides(depth.out, rows / w / h, 1, 3, knob("td", 0))) {
           const int n = ceil_div(form_.batch, ceil_div(form_.batch, lesser(rows / w / h / d, kMaxBox)));
           t.box = {n, d, h, w};
-          if (!shape_patch(t) || !choose_buffers(t)) continue;
+          if (!shape_patch(t) || !choose_slabs(t)) continue;
           t.cycles = estimate(t);
           if (best_.consumers == 0 || t.cycles < best_.cycles) best_ = t;
         }
@@ -143,16 +146,60 @@ class Search {
     return t.patch_rows() < 1 << 14;
   }
 
+  /// Takes as much for slabs as the other buffers can spare, or none.
+  bool choose_slabs(ConvTiling& t) const {
+    const ConvSm90Config& c = t.config;
+    const bool first = slab_ == Access::slab_channels_first;
+    const int rows = 64 * c.strips * t.consumers;
+    const int steps = form_.taps() * ceil_div(form_.channels, 32 / element_bytes_);
+    t.slab = slab_;
+    for (t.slab_columns = (first && rows > 128 ? 64 : 128) / output_bytes_; is_slab(slab_) && t.slab_columns >= 16; t.slab_columns /= 2) {
+      if (c.columns % t.slab_columns != 0 || (form_.groups > 1 && form_.group_out() % t.slab_columns != 0) || !shape_slab(t, rows)) continue;
+      const int in_tile = c.columns / t.slab_columns;
+      // A short sum needs little of the other buffers, and leaves the outputs little time to drain.
+      const int wanted = std::clamp(knob("slabk", steps <= 16 ? 128 : 64) * 1024 / t.slabs.stride, 1, lesser(steps <= 16 ? 2 * in_tile : in_tile, ConvSm90Config::kMaxStages));
+      for (t.slabs.count = wanted; t.slabs.count >= lesser(in_tile, 2); --t.slabs.count) {
+        if (choose_buffers(t) && (t.slabs.count <= 2 || steps <= 16 || t.weight_stages >= 3)) return true;
+      }
+    }
+    t.slab = Access::elements;
+    t.slabs = {};
+    return choose_buffers(t);
+  }
+
+  bool shape_slab(ConvTiling& t, int rows) const {
+    const int width = t.box[3];
+    const int column_bytes = t.slab_columns * output_bytes_;
+    SlabLayout& s = t.slabs;
+    s.bytes = t.box[0] * t.box[1] * t.box[2] * width * column_bytes;
+    if (slab_ == Access::slab_channels_last) {
+      if (width > kMaxBox && width % 16 != 0) return false;
+      s.piece_width = width > kMaxBox ? width / 2 : width;
+      s.piece_stride = s.piece_width.value * column_bytes;
+      s.stride = rows * column_bytes;
+      return true;
+    }
+    // Rows past the box are written too, so each piece has room for their lines.
+    s.piece_width = width * output_bytes_ % kPanelBytes == 0 ? kPanelBytes / output_bytes_ : width;
+    const int run_bytes = s.piece_width.value * output_bytes_;
+    s.swizzle_mask = run_bytes == 32 || run_bytes == 64 || run_bytes == 128 ? run_bytes - 16 : 0;
+    s.piece_stride = round_up(ceil_div(rows, width) * s.piece_width.value * column_bytes, kTileAlignment);
+    s.stride = width / s.piece_width.value * s.piece_stride;
+    return s.piece_width.value <= kMaxBox;
+  }
+
   bool choose_buffers(ConvTiling& t) const {
     const ConvSm90Config& c = t.config;
     t.patch_stride = round_up(greater(t.patch_rows(), c.gathers ? 0 : 64 * c.strips * t.consumers) * c.chunk_bytes, kTileAlignment);
-    const int room = gpu_.shared_bytes - ConvSm90Config::kBarrierBytes - (transposes_ ? 2 * t.patch_stride : 0);
+    const int room = gpu_.shared_bytes - ConvSm90Config::kBarrierBytes - t.slabs.count * t.slabs.stride - (transposes_ ? 2 * t.patch_stride : 0);
     // Both rings reach about equally far ahead.
     const int stages_in_patch = c.patch_taps / c.stage_taps;
     const int patches = std::clamp(room / (t.patch_stride + stages_in_patch * c.stage_bytes()), 2, ConvSm90Config::kMaxStages);
     t.weight_stages = lesser((room - patches * t.patch_stride) / c.stage_bytes(), ConvSm90Config::kMaxStages);
     t.patch_stages = transposes_ ? 2 : patches;
     t.raw_stages = transposes_ ? patches : 0;
+    if (t.weight_stages < 0) return false;
+    if (c.one_ring()) t.weight_stages = t.patch_stages = lesser(t.weight_stages, patches);
     return t.weight_stages >= lesser(stages_in_patch + 1, 3);
   }
 
@@ -176,7 +223,9 @@ class Search {
     const double l2 = (patch_bytes * (1 + 24 / run_bytes) / 1.2 + weight_bytes / c.cluster) / kL2BytesPerCycle;
     const double latency = kLoadLatency * std::max(patches / (greater(t.patch_stages, t.raw_stages) - 0.5), stages / t.weight_stages);
     const double sector_use = width_is_contiguous_ && w < form_.axes[2].out ? lesser(w * form_.inner_phases * output_bytes_ / 64.0, 1) : 1;
-    const double epilogue = 300 + c.strips * c.columns * 5 / sector_use;
+    const double direct = (width_is_contiguous_ ? 16 : 10) * (has_operand_ ? 2 : 1);
+    const double staged = t.slab_columns * output_bytes_ < kPanelBytes && !width_is_contiguous_ && c.columns > t.slab_columns ? 5 : 4;
+    const double epilogue = 300 + c.strips * c.columns * (is_slab(t.slab) ? staged : direct) / sector_use;
 
     double row_tiles = ceil_div(form_.batch, t.box[0]);
     for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
@@ -193,10 +242,26 @@ class Search {
   int element_bytes_;
   int output_bytes_;
   bool width_is_contiguous_;
+  Access slab_;
+  bool has_operand_;
   ConvTiling best_;
 };
 
 }  // namespace
+
+Access slab_kind(const TensorDesc& tensor) {
+  const auto is_contiguous = [&](int dimension) {
+    return runs_aligned(tensor, dimension, 16) && tensor.shape[dimension] * size_of(tensor.dtype) % 16 == 0 && has_ordinary_strides(tensor);
+  };
+  return is_contiguous(ConvProblem::kChannel) ? Access::slab_channels_last : is_contiguous(ConvProblem::kWidth) ? Access::slab_channels_first : Access::elements;
+}
+
+const PostStep* staged_step(const ConvProblem& p) {
+  const auto step = std::ranges::find_if(p.post, [&](const PostStep& s) {
+    return is_binary(s.kind) && !is_per_channel(s.other) && s.other.dtype == p.y.dtype && slab_kind(s.other) == slab_kind(p.y);
+  });
+  return step == p.post.end() ? nullptr : &*step;
+}
 
 ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, bool transposes, const GpuInfo& gpu) {
   return Search(problem, form, transposes, gpu).run();

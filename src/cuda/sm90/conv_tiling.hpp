@@ -21,11 +21,19 @@ struct ConvTiling {
   int patch_stages = 0;
   int raw_stages = 0;
   int weight_stages = 0;
+  Access slab = Access::elements;  ///< The kind of slab that outputs go through, if they do.
+  int slab_columns = 0;
+  SlabLayout slabs{};
   double cycles = 0;  ///< The estimate for the whole problem.
 
   [[nodiscard]] bool has_halo(int axis) const { return axis >= 3 - halo_axes; }
   [[nodiscard]] int patch_rows() const { return extent[0] * extent[1] * extent[2] * extent[3] * pieces; }
 };
+
+/// The kind of slab by which TMA can move a tensor of the output's shape; Access::elements if it cannot.
+Access slab_kind(const TensorDesc& tensor);
+/// The post-op whose operand comes through the output's slabs, if there is one.
+const PostStep* staged_step(const ConvProblem& problem);
 
 /// The tiling with the shortest estimated time. With `transposes` the kernel reads a channels-first x, and there may be
 /// none: then `consumers` is 0.
