@@ -17,8 +17,9 @@ constexpr i64 kSumBytes = 224 << 10;
 /// The steps that are summed in registers: 24 KB of AVX2's weights. Starting again from zero also keeps long sums
 /// accurate.
 constexpr i64 kMostSteps = 384;
-/// Bounds the table of offsets, and a panel that is packed on the way.
+/// Bounds a panel that is packed on the way.
 constexpr i64 kMostDepth = 2304;
+constexpr i64 kMostOffsets = 1 << 15;
 /// With no more boxes than this, packing a panel for each into L1 is cheaper than a trip of all weights through memory.
 constexpr i64 kFewBoxes = 3;
 
@@ -67,7 +68,7 @@ class Direct final : public ConvMethod {
                  .pieces = panels_.count(),
                  .elements = panels_.total_width() * packer_.depth()};
     } else {
-      panel_at_ = scratch.reserve(chunk_ * p.taps() * panels_.at(0).width, size_of(type_));
+      panel_at_ = scratch.reserve(chunk_ * packer_.taps().phases[0].count * panels_.at(0).width, size_of(type_));
     }
   }
 
@@ -186,6 +187,17 @@ double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Bloc
   return packing / threads + b.rounds(threads) * (multiplying + staging + finishing + cost::kTask * phases);
 }
 
+/// The most input channels in a chunk, whatever room the patch has.
+i64 most_inputs(const ConvProblem& p, const Blocking& b, const Patch& patch) {
+  i64 taps = 1;  // In the largest phase.
+  for (int i = 1; i < 4; ++i) taps *= ceil_div(patch.axis(i).axis.taps, patch.axis(i).tap_step());
+  // Where the weight's rows run along the output channels and reading it is all the cost, a chunk is as many rows as
+  // the processor follows at once.
+  const bool streams_rows =
+      !packs_ahead(p, b) && p.weight.strides[ConvProblem::kOut] == 1 && b.pixels.box_volume() <= 16;
+  return lesser((streams_rows ? 16 : kMostDepth) / taps, kMostOffsets / p.taps());
+}
+
 Blocking plan(const ConvProblem& p, int threads) {
   const ProductKernels kernels = kernels_for(p);
   const auto word = static_cast<i64>(size_of(sum_type(p.dtype())));
@@ -200,7 +212,7 @@ Blocking plan(const ConvProblem& p, int threads) {
     const Patch patch(p, b.pixels.box);
     const auto fitting = static_cast<i64>(kPatchBytes / (patch.volume() * word));
     if (fitting == 0 && volume > 1) continue;
-    const i64 most = lesser(fitting, kMostDepth / p.taps());
+    const i64 most = lesser(fitting, most_inputs(p, b, patch));
     b.chunk = most >= inputs ? inputs : even_piece(inputs, most, most >= 16 ? 16 : 1);
     const double before = best.cycles;
     for (i64 range = kSumBytes / (volume * word);; range = b.range / 2) {
