@@ -47,17 +47,17 @@ HWY_NOINLINE void apply_kind(const PostPass& pass) {
     };
     const Vec end = formula(load_last(x + last), load_last(other + last * other_stride))[0];
     i64 column = 0;
-    const auto apply_next = [&]<int kVectors>() FUSIUM_LAMBDA {
+    const auto apply_here = [&]<int kVectors>() FUSIUM_LAMBDA {
       const auto load_all = [](const float* at) FUSIUM_LAMBDA {
         return Bundle<kVectors>::of([&](int i) FUSIUM_LAMBDA { return load(at + i * kLanes); });
       };
       const Bundle<kVectors> result = formula(load_all(x + column), load_all(other + column * other_stride));
       FUSIUM_UNROLL
-      for (int i = 0; i < kVectors; ++i, column += kLanes) store(result[i], target + column);
+      for (int i = 0; i < kVectors; ++i) store(result[i], target + column + i * kLanes);
     };
-    while (column + (kCount - 1) * kLanes < last) apply_next.template operator()<kCount>();
+    for (; column + (kCount - 1) * kLanes < last; column += kCount * kLanes) apply_here.template operator()<kCount>();
 #pragma GCC unroll 1
-    while (column < last) apply_next.template operator()<1>();
+    for (; column < last; column += kLanes) apply_here.template operator()<1>();
     store(end, target + last);
   }
 }
