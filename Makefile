@@ -18,6 +18,7 @@ run: $(VENV)/.tools
 	$(CONFIGURE) examples
 	cmake --build build -j$(JOBS) --target examples
 	build/examples/sdpa --verify-cpu
+	build/examples/layers --verify-cpu
 
 build: $(VENV)/.tests
 	$(CONFIGURE) dev

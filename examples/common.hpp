@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdio>
 #include <fusium/fusium.hpp>
-#include <map>
+#include <iterator>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -93,6 +93,13 @@ struct Result {
   std::vector<float> values;
 };
 
+/// Each step's engine, in order.
+inline std::string engines_of(const fusium::Plan& plan) {
+  std::string names;
+  for (const fusium::StepInfo& step : plan.steps()) names += (names.empty() ? "" : " + ") + std::string(step.engine);
+  return names;
+}
+
 /// The mean time of `execute` after a first call. The slow reference is called just once.
 template <class Execute>
 double time_calls(const fusium::Plan& plan, Execute execute) {
@@ -135,16 +142,27 @@ inline bool report(Run run, const Flags& flags, fusium::DType dtype, fusium::Lay
   return good;
 }
 
+struct Example {
+  const char* title;
+  Run* run;
+  Choices<fusium::Layout> layouts;
+};
+
 /// The exit status is 1 after a mismatch and 2 after an error.
-inline int run_all(const char* title, Run run, Choices<fusium::Layout> layouts, int argc, char** argv) try {
-  const Flags flags({argv + 1, argv + argc}, std::move(layouts));
+inline int run_all(const std::vector<Example>& examples, int argc, char** argv) try {
+  Choices<fusium::Layout> layouts;
+  for (const Example& example : examples) std::ranges::copy_if(example.layouts, std::back_inserter(layouts), [&](const auto& l) { return std::ranges::count(layouts, l) == 0; });
+  const Flags flags({argv + 1, argv + argc}, layouts);
   bool good = true;
   for (const auto& [device_name, device] : flags.devices) {
-    std::printf("%s on %s (%s)\n", title, device_name.c_str(), device.description().c_str());
-    for (const auto& [dtype_name, dtype] : flags.dtypes) {
-      for (const auto& [layout_name, layout] : flags.layouts) {
-        std::printf("%s %s: ", dtype_name.c_str(), layout_name.c_str());
-        good &= report(run, flags, dtype, layout, device);
+    for (const Example& example : examples) {
+      std::printf("%s on %s (%s)\n", example.title, device_name.c_str(), device.description().c_str());
+      for (const auto& [dtype_name, dtype] : flags.dtypes) {
+        for (const auto& layout : example.layouts) {
+          if (std::ranges::count(flags.layouts, layout) == 0) continue;
+          std::printf("%s %s: ", dtype_name.c_str(), layout.first.c_str());
+          good &= report(example.run, flags, dtype, layout.second, device);
+        }
       }
     }
   }

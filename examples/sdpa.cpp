@@ -26,12 +26,11 @@ example::Result attend(fusium::DType dtype, fusium::Layout layout, const fusium:
   const fusium::Buffer workspace(device, plan.workspace_size());
   const double microseconds =
       example::time_calls(plan, [&] { plan.execute({{q, q_data}, {k, k_data}, {v, v_data}, {o, o_data}}, workspace); });
-  return {std::string(plan.steps().front().engine), microseconds, example::read(o_data, o.desc())};
+  return {example::engines_of(plan), microseconds, example::read(o_data, o.desc())};
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  return example::run_all("Attention", attend, {{"bhsd", fusium::Layout::bhsd}, {"bshd", fusium::Layout::bshd}}, argc,
-                          argv);
+  return example::run_all({{"Attention", attend, {{"bhsd", fusium::Layout::bhsd}, {"bshd", fusium::Layout::bshd}}}}, argc, argv);
 }

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "cuda/conv_planning.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda {
 namespace {
@@ -35,7 +34,7 @@ bool adds_zeros(const ConvForm& form) {
 }  // namespace
 
 std::string epilogue_type(const ConvProblem& p, const ConvForm& form, const EpilogueNeeds& needs) {
-  EpilogueConfig c{.block_columns = knob("block", size_of(p.y.dtype) == 2 ? 64 : p.y.dtype == DType::f32 ? 32 : 16),
+  EpilogueConfig c{.block_columns = size_of(p.y.dtype) == 2 ? 64 : p.y.dtype == DType::f32 ? 32 : 16,
                    .whole_blocks = false,
 .unrolled = false,
                    .store = Access::elements,
@@ -55,11 +54,10 @@ std::string epilogue_type(const ConvProblem& p, const ConvForm& form, const Epil
   c.whole_blocks = form.group_out() * form.inner_phases % c.block_columns == 0 && form.real_groups % form.merged == 0;
   // Unrolling saves moving each block out of the accumulators, but long code would overflow the instruction cache.
   const auto is_short = [&](const PostStep& step) { return is_binary(step.kind) || step.kind <= PostKind::leaky_relu || size_of(p.y.dtype) == 2; };
-  c.unrolled = knob("unroll", p.post.size() <= 3 && std::ranges::all_of(p.post, is_short));
+  c.unrolled = p.post.size() <= 3 && std::ranges::all_of(p.post, is_short);
   c.store = is_slab(needs.slab) ? needs.slab : access_of(p.y, form, c, needs.paired_rows);
   if (c.store == Access::elements && size_of(p.y.dtype) == 2 && p.y.strides[ConvProblem::kChannel] == 1 && !c.phased && c.block_columns >= 32) {
     c.store = Access::shifted;
-    c.unrolled = knob("unroll", 0);
   }
   const std::string chain = chain_type(p.post, [&](const TensorDesc& operand) {
     if (&operand == needs.staged_operand) return needs.slab;

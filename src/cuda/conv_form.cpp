@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "cuda/conv_planning.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda {
 namespace {
@@ -12,7 +11,7 @@ namespace {
 /// that reading the inputs from shared memory takes anyway.
 int choose_merged(const ConvProblem& p) {
   const i64 group_bytes = greater(p.in_channels(), 1) * static_cast<i64>(size_of(p.dtype()));
-  const auto most = static_cast<int>(lesser(greater(knob("merge", 64) / group_bytes, 1), p.groups()));
+  const auto most = static_cast<int>(lesser(greater(64 / group_bytes, 1), p.groups()));
   for (int merged = most; merged > 1; --merged) {
     if (merged == p.groups() || merged * group_bytes % 16 == 0) return merged;
   }
@@ -63,7 +62,7 @@ Refusal check_common(const ConvProblem& p) {
 }
 
 bool is_depthwise(const ConvProblem& p) {
-  return p.in_channels() == 1 && (p.groups() > 1 || p.out_channels() == 1) && !p.transposed && p.y.elements() < (i64{1} << 31) && has_near_columns(p) && knob("dw", 1);
+  return p.in_channels() == 1 && (p.groups() > 1 || p.out_channels() == 1) && !p.transposed && p.y.elements() < (i64{1} << 31) && has_near_columns(p);
 }
 
 ConvForm make_form(const ConvProblem& p) {
@@ -105,7 +104,7 @@ F32Math math_of(const ConvProblem& p) { return p.dtype() != DType::f32 ? F32Math
 // a quarter of the rounding of the operands or of the result.
 int steps_between_flushes(const ConvProblem& p, const ConvForm& form) {
   if (p.dtype() == DType::f64) return 0;
-  if (math_of(p) == F32Math::split) return knob("flush", 16);
+  if (math_of(p) == F32Math::split) return 16;
   const i64 steps = form.taps() * ceil_div(form.channels * static_cast<i64>(size_of(p.dtype())), 32);
   return steps > (p.dtype() == DType::bf16 ? 16384 : 2048) ? 512 : 0;
 }

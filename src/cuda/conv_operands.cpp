@@ -6,7 +6,6 @@
 
 #include "cuda/conv_planning.hpp"
 #include "cuda/runtime/tensor_map.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda {
 namespace {
@@ -80,7 +79,7 @@ FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, 
   desc = TensorDesc(p.dtype(), {form.batch, depth.in, height.in, width.in, i64{form.groups} * group_pitch});
   offset_ = program.reserve(desc.bytes());
   add_gather(p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)), {form.batch, depth.in, height.in, width.in, form.groups},
-             knob("along", p.x.strides[ConvProblem::kChannel] != 1 && form.fold[2].value < 4), program, [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
+             p.x.strides[ConvProblem::kChannel] != 1, program, [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
 }
 
 FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {

@@ -1,6 +1,8 @@
 // What a planner returns: the launches that solve a problem. Making one needs no GPU.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <functional>
 #include <new>
 #include <vector>
@@ -37,6 +39,8 @@ struct Packing {
   std::size_t offset;  ///< In the workspace, unless the weight is a constant.
 };
 
+using Operands = std::array<std::byte*, kMaxOperands>;
+
 struct Program {
   std::vector<Launch> launches;
   std::optional<Packing> packing;
@@ -50,6 +54,21 @@ struct Program {
     launches.push_back({std::move(kernel), grid, [=](const Arguments& arguments, void* params) {
                           new (params) Params(make_params(arguments));
                         }});
+  }
+
+  /// Has the launches from `first` on see other operands: change(arguments, operands) edits a copy of a run's own.
+  template <class Change>
+  void rebind(Change change, std::size_t first = 0) {
+    for (Launch& launch : std::span(launches).subspan(first)) {
+      launch.write_params = [change, write = std::move(launch.write_params)](const Arguments& given, void* params) {
+        Operands operands{};
+        std::ranges::copy(given.operands, operands.begin());
+        change(given, operands);
+        Arguments arguments = given;
+        arguments.operands = operands;
+        write(arguments, params);
+      };
+    }
   }
 
   /// Says that the launches so far pack the weight into Arguments::packed_weight. A constant is packed once, when the

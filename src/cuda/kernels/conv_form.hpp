@@ -94,6 +94,7 @@ struct ConvForm {
     const int out = real_out.take(out_group);
     if (channel >= channels || target.channel >= outputs_of(group) || in_group != out_group) return -1;
     i64 offset = (group * merged + in_group) * strides[0] + out * strides[1] + in * strides[5];
+    FUSIUM_UNROLL
     for (int axis = 0; axis < 3; ++axis) {
       const int real_tap = tap_of(axis, tap[axis], folded[axis], target.phase[axis]);
       if (real_tap < 0) return -1;

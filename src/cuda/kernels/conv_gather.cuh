@@ -103,6 +103,7 @@ class WeightSource {
   static FUSIUM_DEVICE void prepare(const GatherParams&, int) {}
 
   FUSIUM_DEVICE WeightSource(const GatherParams& p, int row, int) : p_(p) {
+    FUSIUM_UNROLL
     for (int axis = 2; axis >= 0; --axis) tap_[axis] = p.geometry.sizes[1 + axis].take(row);
     target_ = p.form.target_of(p.geometry.sizes[0].take(row), p.form.inner_phases);
     group_ = row;
@@ -157,7 +158,9 @@ struct Gather {
     wait_for_previous_kernel();
 
     ChunkElements<T> elements[2];
+    FUSIUM_UNROLL
     for (int i = 0; i < 2; ++i) source.read((first_chunk + own_chunk + i) * kElements, elements[i]);
+    FUSIUM_UNROLL
     for (int i = 0; i < 2; ++i) {
       const auto word = [&](int index) {
         const Packet<T, 1>* element = elements[i] + index * kElements / 4;
@@ -167,6 +170,7 @@ struct Gather {
     }
     __syncthreads();
 
+    FUSIUM_UNROLL
     for (int i = 0; i < kGatherChunks; i += kMaxThreads) {
       const int row = first_row + ((i + thread) >> g.lanes_log2);
       const int chunk = first_chunk + (thread & (lanes - 1));

@@ -116,6 +116,8 @@ class Depthwise {
         }
       }
 
+      // The branch also keeps the compiler from starting more loads than a large filter leaves registers for.
+      if (C.taps_h * C.taps_w * C.channels > 25 && row > 0 && row % 2 == 0 && top + row >= p.axes[1].in) return;
       Value window[kWindow * C.channels];
       const u32 width = p.axes[1].has(top + row) ? p.axes[2].in : 0;
       FUSIUM_UNROLL

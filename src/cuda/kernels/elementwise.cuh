@@ -15,6 +15,7 @@ struct Elementwise {
   static constexpr int kRun = kElementwiseRun;
 
   /// A thread's elements are neighbours if the output takes vectors, and otherwise neighbouring threads' are.
+  template <bool kWhole>
   struct Site {
     Pixel row;
     i64 first;
@@ -28,7 +29,7 @@ struct Elementwise {
 
     template <class Element, Access kAccess>
     FUSIUM_DEVICE void load(const TensorRef& tensor, Accumulator<Out> (&values)[kRun]) const {
-      if (kStore == Access::vectors && kAccess == Access::vectors && count == kRun) {
+      if constexpr (kWhole && kAccess == Access::vectors) {
         load_run<kRun, kRun>(start_in<Element>(tensor), 1, kRun, values);
       } else {
         load_run<kRun, 1>(start_in<Element>(tensor), step * tensor.strides[4], count, values);
@@ -44,7 +45,7 @@ struct Elementwise {
     const i64 start = i64{g.blocks_in_row.take(block)} * lanes * kRun;
     int row = block * (kMaxThreads >> g.lanes_log2) + static_cast<int>(threadIdx.x >> g.lanes_log2);
 
-    Site site;
+    Site<false> site;
     site.first = start + lane * (kStore == Access::vectors ? kRun : 1);
     site.step = kStore == Access::vectors ? 1 : lanes;
     site.count = static_cast<int>(lesser((g.length - site.first + site.step - 1) >> (kStore == Access::vectors ? 0 : g.lanes_log2), kRun));
@@ -53,14 +54,20 @@ struct Elementwise {
     for (int d = 3; d > 0; --d) site.row.at[d] = g.sizes[d - 1].take(row);
     site.row.at[0] = row;
 
-    Accumulator<Out> values[kRun];
-    site.template load<T, kLoad>(g.x, values);
-    Post::template apply<Out>(values, p.chain, site);
+    // With no branch between them, a thread's loads are all in flight at once.
     if (kStore == Access::vectors && site.count == kRun) {
-      store_run<kRun, kRun>(site.template start_in<Out>(g.y), 1, kRun, values);
+      process(p, Site<kStore == Access::vectors>{site.row, site.first, 1, kRun});
     } else {
-      store_run<kRun, 1>(site.template start_in<Out>(g.y), site.step * g.y.strides[4], site.count, values);
+      process(p, site);
     }
+  }
+
+  template <bool kWhole>
+  static FUSIUM_DEVICE void process(const Params& p, const Site<kWhole>& site) {
+    Accumulator<Out> values[kRun];
+    site.template load<T, kLoad>(p.geometry.x, values);
+    Post::template apply<Out>(values, p.chain, site);
+    store_run<kRun, kWhole ? kRun : 1>(site.template start_in<Out>(p.geometry.y), site.step * p.geometry.y.strides[4], site.count, values);
   }
 };
 

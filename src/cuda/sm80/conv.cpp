@@ -1,15 +1,15 @@
 #include <fmt/format.h>
 
 #include "cuda/conv_planning.hpp"
+#include "cuda/conv_rewrites.hpp"
 #include "cuda/kernels/conv_sm80_config.hpp"
 #include "cuda/sm80/planners.hpp"
 
 namespace fusium::cuda::sm80 {
 
-Refusal check(const ConvProblem& problem) { return check_common(problem); }
+namespace {
 
-Program plan(const ConvProblem& p, const GpuInfo& gpu) {
-  if (is_depthwise(p)) return plan_depthwise(p, gpu);
+Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
   const ConvForm form = make_form(p);
   Program program;
   const FormWeight weight(p, form, program);
@@ -48,6 +48,25 @@ Program plan(const ConvProblem& p, const GpuInfo& gpu) {
                 return bound;
               });
   return program;
+}
+
+/// Splits the sum until the narrowest tiles give every multiprocessor two.
+Program plan_sum(const ConvProblem& p, const GpuInfo& gpu) {
+  const i64 tiles = ceil_div(p.y.elements() / p.y.shape[ConvProblem::kChannel], ConvSm80Config::kRows) * ceil_div(p.out_channels(), 32);
+  int splits = most_splits(p, gpu.multiprocessors);
+  while (splits > 1 && tiles * splits > 3 * i64{gpu.multiprocessors}) splits /= 2;
+  if (splits < 4) return plan_product(p, gpu);
+  return plan_split(p, splits, [&](const ConvProblem& parts) { return plan_product(parts, gpu); });
+}
+
+}  // namespace
+
+Refusal check(const ConvProblem& problem) { return check_common(problem); }
+
+Program plan(const ConvProblem& p, const GpuInfo& gpu) {
+  if (is_depthwise(p)) return plan_depthwise(p, gpu);
+  if (!should_trade_operands(p)) return plan_sum(p, gpu);
+  return plan_traded(p, [&](const ConvProblem& traded) { return plan_sum(traded, gpu); });
 }
 
 }  // namespace fusium::cuda::sm80

@@ -2,9 +2,9 @@
 
 #include "core/tensor.hpp"
 #include "cuda/conv_planning.hpp"
+#include "cuda/elementwise_planning.hpp"
 #include "cuda/kernels/depthwise_config.hpp"
 #include "cuda/sm80/planners.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm80 {
 namespace {
@@ -24,7 +24,7 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   const bool wide = p.dtype() == DType::f64;
   DepthwiseConfig c{};
   c.channels_last = p.x.strides[kWidth] != 1 && p.x.strides[kChannel] == 1;
-  c.channels = c.channels_last && p.out_channels() == 1 && !wide ? widest_vector(p.x, kChannel, knob("ch", 2)) : 1;
+  c.channels = c.channels_last && p.out_channels() == 1 && !wide ? widest_vector(p.x, kChannel, 2) : 1;
 
   // Taps are unrolled as far as their weights and a row of inputs fit in registers.
   const int words = c.channels * (wide ? 2 : 1);
@@ -33,23 +33,26 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   c.stride_w = width.stride;
   c.stride_h = height.stride;
   c.width = width.stride > 4 ? 1 : width.stride > 2 || wide || (width.stride == 2 && c.channels > 1) ? 4 : c.taps_w > 14 ? 16 : 8;
-  c.width = knob("tw", c.width);
+  // Without vectors, neighbouring threads must stay close, unless a long filter has more to gain from reuse.
+  const bool vectors = widest_vector(p.x, kWidth, 2) > 1 && widest_vector(p.y, kWidth, 2) > 1;
+  if (!c.channels_last && !vectors && width.taps <= 5) c.width = lesser(c.width, 2);
 
   // More rows share more loads, as long as there are threads enough to fill the GPU.
   const bool plenty = p.y.elements() / (c.width * c.channels) >= i64{gpu.multiprocessors} * 2048;
-  c.height = knob("th", c.taps_h > 1 && height.stride <= 2 && height.out > 2 && plenty ? 4 : 1);
-  if (c.height == 4 && c.taps_w * words > 10 && c.width == 8) c.width = knob("tw", 7);
+  c.height = c.taps_h > 1 && height.stride <= 2 && height.out > 2 && plenty ? 4 : 1;
+  if (c.height == 4 && c.taps_w * c.channels > 10 && p.dtype() == DType::f32) c.width = lesser(c.width, 4);
   if (c.height == 1) c.stride_h = 1;
   if (c.width == 1) c.stride_w = 1;
 
-  c.load_vector = c.channels_last || c.taps_w < width.taps ? 1 : widest_vector(p.x, kWidth, knob("lv", c.width * (c.stride_w % 2 == 0 ? 2 : 1)));
+  c.load_vector = c.channels_last || c.taps_w < width.taps ? 1 : widest_vector(p.x, kWidth, c.width * (c.stride_w % 2 == 0 ? 2 : 1));
   c.skew = width.before == 0 ? 0 : round_up(width.before, c.load_vector) - width.before;
   c.store_vector = c.channels > 1 ? widest_vector(p.y, kChannel, c.channels) : widest_vector(p.y, kWidth, c.width);
+  c.min_blocks = c.taps_h * c.taps_w * c.channels <= 25 && size_of(p.dtype()) * c.channels <= 4 && p.post.size() <= 3 ? 3 : 2;
   return c;
 }
 
-/// Appends the copy that widens the weight, and returns it as (1, depth, height, width, channel).
-TensorDesc pack_weight(const ConvProblem& p, const DepthwiseConfig& c, const GpuInfo& gpu, Program& program) {
+/// Begins the program with the copy that widens the weight, and returns it as (1, depth, height, width, channel).
+TensorDesc pack_weight(const ConvProblem& p, const DepthwiseConfig& c, Program& program) {
   const auto& [depth, height, width] = p.axes;
   const i64 channels = p.y.shape[kChannel];
   const i64 tap = c.channels_last ? channels : 1;
@@ -60,12 +63,11 @@ TensorDesc pack_weight(const ConvProblem& p, const DepthwiseConfig& c, const Gpu
 
   const std::array<int, 5> order = c.channels_last ? std::array{2, 3, 4, 1, 0} : std::array{0, 1, 2, 3, 4};
   const TensorDesc target(dtype, subrange(p.weight.shape, 0, 5), {p.out_channels() * channel, channel, row * height.taps, row, tap});
-  Launch copy = plan(ElementwiseProblem{.x = permuted(p.weight, order), .y = permuted(target, order)}, gpu).launches.front();
-  copy.write_params = [write = copy.write_params](const Arguments& arguments, void* params) {
-    const std::array operands{arguments.operands[ConvProblem::kWeight], arguments.packed_weight};
-    write({.operands = operands}, params);
-  };
-  program.launches.push_back(std::move(copy));
+  program = plan_elementwise({.x = permuted(p.weight, order), .y = permuted(target, order)});
+  program.rebind([](const Arguments& arguments, Operands& operands) {
+    operands[ElementwiseProblem::kX] = operands[ConvProblem::kWeight];
+    operands[ElementwiseProblem::kY] = arguments.packed_weight;
+  });
   program.end_packing(p, fmt::format("depthwise {}", c.channels_last), round_up(packed.bytes(), 16));
   return packed;
 }
@@ -78,7 +80,7 @@ Program plan_depthwise(const ConvProblem& p, const GpuInfo& gpu) {
   DepthwiseParams<HostChain> params{};
   params.x = tensor_ref(p.x);
   params.y = tensor_ref(p.y);
-  params.weight = tensor_ref(pack_weight(p, c, gpu, program));
+  params.weight = tensor_ref(pack_weight(p, c, program));
   std::ranges::copy(p.axes, params.axes);
   params.channel_tiles = static_cast<int>(p.y.shape[kChannel] / c.channels);
   params.multiplier = p.out_channels();
@@ -96,7 +98,7 @@ Program plan_depthwise(const ConvProblem& p, const GpuInfo& gpu) {
                .type = fmt::format("Depthwise<{}, {}, DepthwiseConfig{{.channels_last = {}, .channels = {}, .height = {}, .width = {}, .taps_h = {}, .taps_w = {}, "
                                    ".stride_h = {}, .stride_w = {}, .load_vector = {}, .skew = {}, .store_vector = {}, .min_blocks = {}}}, {}>",
                                    to_string(p.dtype()), to_string(p.y.dtype), c.channels_last, c.channels, c.height, c.width, c.taps_h, c.taps_w, c.stride_h,
-                                   c.stride_w, c.load_vector, c.skew, c.store_vector, knob("mb", c.taps_h * c.taps_w * c.channels <= 25 && p.dtype() != DType::f64 && p.post.size() <= 3 ? 3 : 2), chain)},
+                                   c.stride_w, c.load_vector, c.skew, c.store_vector, c.min_blocks, chain)},
               {.blocks = ceil_div(params.threads, DepthwiseConfig::kThreads), .threads = DepthwiseConfig::kThreads},
               [params, binder = ChainBinder(p.post, p.y.dtype)](const Arguments& arguments) {
                 DepthwiseParams<HostChain> bound = params;

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "cuda/conv_rewrites.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/conv_tiling.hpp"
 #include "cuda/sm90/planners.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm90 {
 namespace {
@@ -13,6 +13,7 @@ namespace {
 using enum ConvProblem::Dimension;
 
 constexpr int kMaxStride = 8;  // TMA's limit on skipping elements.
+constexpr double kLaunchCycles = 4000;
 
 struct InputChoice {
   bool in_place;
@@ -26,11 +27,9 @@ InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuIn
   const bool unfolded = form.channels == form.merged * p.in_channels();
   if (plain.in_place || !ordinary || !unfolded || p.x.shape[kWidth] == 1 || !runs_aligned(p.x, kWidth, TensorMapShape::kAlignment)) return plain;
 
-  constexpr double kLaunchCycles = 4000;
-  constexpr double kMemoryBytesPerCycle = 1500;
   const double copy = kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
   const ConvTiling fused = choose_tiling(p, form, true, gpu);
-  return fused.consumers > 0 && knob("fuse", fused.cycles < plain.tiling.cycles + copy) ? InputChoice{.in_place = true, .tiling = fused} : plain;
+  return fused.consumers > 0 && fused.cycles < plain.tiling.cycles + copy ? InputChoice{.in_place = true, .tiling = fused} : plain;
 }
 
 ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const ConvTiling& t, const GpuInfo& gpu) {
@@ -46,7 +45,7 @@ ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const Con
   s.strips = s.column_tiles.value * form.groups;
   const i64 strip_bytes = i64{form.channels} * form.taps() * t.config.columns * t.config.planes() * static_cast<i64>(size_of(p.dtype()));
   const i64 fitting = greater(gpu.l2_bytes / 3 / strip_bytes, 8);
-  s.band = knob("band", static_cast<int>(ceil_div<i64>(s.strips, ceil_div<i64>(s.strips, fitting))));
+  s.band = static_cast<int>(ceil_div<i64>(s.strips, ceil_div<i64>(s.strips, fitting)));
   s.count = s.row_tiles * s.strips;
   return s;
 }
@@ -102,24 +101,9 @@ TensorMapShape slab_map(const TensorDesc& tensor, const ConvTiling& t) {
   return {tensor.dtype, {first ? width : channels, first ? channels : width, side(kHeight, t.box[2]), side(kDepth, t.box[1]), side(kBatch, t.box[0])}, swizzle};
 }
 
-}  // namespace
-
-Refusal check(const ConvProblem& p) {
-  if (Refusal refusal = check_common(p)) return refusal;
-  if (p.dtype() == DType::f64) return "wgmma has no f64";
-  if (p.x.elements() == 0) return "TMA cannot describe an empty tensor";
-  if (is_depthwise(p)) return "a depthwise convolution gains nothing from wgmma";
-  const ConvForm form = make_form(p);
-  for (const ConvAxis& axis : form.axes) {
-    if (axis.stride > kMaxStride) return fmt::format("a stride is {}, and TMA's limit is {}", axis.stride, kMaxStride);
-  }
-  return std::nullopt;
-}
-
-Program plan(const ConvProblem& p, const GpuInfo& gpu) {
+Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
   const ConvForm form = make_form(p);
   const auto [in_place, t] = choose_input(p, form, gpu);
-  if (t.consumers == 0) throw std::runtime_error("TEMPORARY no tiling");
   const ConvSm90Config& c = t.config;
   Program program;
   const FormWeight weight(p, form, program);
@@ -136,7 +120,6 @@ Program plan(const ConvProblem& p, const GpuInfo& gpu) {
   params.slabs.offset = (t.patch_stages + t.raw_stages) * t.patch_stride;
   params.weight_offset = params.slabs.offset + t.slabs.count * t.slabs.stride;
   params.barrier_offset = params.weight_offset + t.weight_stages * c.stage_bytes();
-  if (getenv("V")) fmt::print("   [n{} x{} c{} cl{} chunk{} halo{} st{} box {}x{}x{}x{} rows {} stages {}/{}/{} slabs {}x{} tiles {} est {:.0f}us{}]\n", c.columns, c.strips, t.consumers, c.cluster, c.chunk_bytes, t.halo_axes, c.stage_taps, t.box[0], t.box[1], t.box[2], t.box[3], t.patch_rows(), t.patch_stages, t.raw_stages, t.weight_stages, t.slabs.count, t.slab_columns, params.schedule.count * c.cluster, t.cycles / 1750, in_place ? c.transposes ? " fused" : "" : " copy");  // TEMPORARY
 
   const PostStep* staged = is_slab(t.slab) ? staged_step(p) : nullptr;
   const bool reads_past_group = form.groups > 1 && input.group_pitch * size_of(p.dtype()) % c.chunk_bytes != 0;
@@ -169,6 +152,42 @@ Program plan(const ConvProblem& p, const GpuInfo& gpu) {
                 return bound;
               });
   return program;
+}
+
+/// Splits the sum if that saves more than the kernel that adds the parts takes.
+Program plan_sum(const ConvProblem& p, const GpuInfo& gpu) {
+  const auto cycles_of = [&](const ConvProblem& problem) { return choose_input(problem, make_form(problem), gpu).tiling.cycles; };
+  const int most = most_splits(p, gpu.multiprocessors);
+  int best = 1;
+  double shortest = most > 1 ? cycles_of(p) : 0;
+  for (int splits = 2; splits <= most && shortest > kLaunchCycles; splits *= 2) {
+    const ConvProblem parts = split_problem(p, splits);
+    if (const double cycles = cycles_of(parts) + kLaunchCycles + 3 * static_cast<double>(parts.y.bytes()) / kMemoryBytesPerCycle + 100 * splits; cycles < shortest) {
+      shortest = cycles;
+      best = splits;
+    }
+  }
+  if (best == 1) return plan_product(p, gpu);
+  return plan_split(p, best, [&](const ConvProblem& parts) { return plan_product(parts, gpu); });
+}
+
+}  // namespace
+
+Refusal check(const ConvProblem& p) {
+  if (Refusal refusal = check_common(p)) return refusal;
+  if (p.dtype() == DType::f64) return "wgmma has no f64";
+  if (p.x.elements() == 0) return "TMA cannot describe an empty tensor";
+  if (is_depthwise(p)) return "a depthwise convolution gains nothing from wgmma";
+  const ConvForm form = make_form(p);
+  for (const ConvAxis& axis : form.axes) {
+    if (axis.stride > kMaxStride) return fmt::format("a stride is {}, and TMA's limit is {}", axis.stride, kMaxStride);
+  }
+  return std::nullopt;
+}
+
+Program plan(const ConvProblem& p, const GpuInfo& gpu) {
+  if (!should_trade_operands(p)) return plan_sum(p, gpu);
+  return plan_traded(p, [&](const ConvProblem& traded) { return plan_sum(traded, gpu); });
 }
 
 Refusal check(const ElementwiseProblem&) { return "elementwise work gains nothing from TMA or wgmma"; }

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm90 {
 namespace {
@@ -15,8 +14,7 @@ constexpr int kMaxBox = 256;  // TMA's limit on each side.
 /// A few sizes worth trying along one axis, at most `most`: each cuts `length` as evenly as it can into multiples of `unit`.
 class Sides {
  public:
-  Sides(int length, int most, int unit, int tries, int forced) {
-    if (forced > 0) { sides_[count_++] = forced; return; }
+  Sides(int length, int most, int unit, int tries) {
     for (int side = lesser(most, round_up(length, unit)) / unit * unit; side >= unit && count_ < tries;) {
       const int even = round_up(ceil_div(length, ceil_div(length, side)), unit);
       sides_[count_++] = even;
@@ -39,8 +37,9 @@ class Search {
         element_bytes_(static_cast<int>(size_of(p.dtype()))),
         output_bytes_(static_cast<int>(size_of(p.y.dtype))),
         width_is_contiguous_(p.y.strides[ConvProblem::kWidth] == 1),
-        slab_(form.phases[0].value * form.phases[1].value * form.phases[2].value == 1 && knob("slab", 1) ? slab_kind(p.y) : Access::elements),
-        has_operand_(std::ranges::any_of(p.post, [](const PostStep& step) { return is_binary(step.kind) && !is_per_channel(step.other); })) {}
+        slab_(form.phases[0].value * form.phases[1].value * form.phases[2].value == 1 ? slab_kind(p.y) : Access::elements),
+        has_operand_(std::ranges::any_of(p.post, [](const PostStep& step) { return is_binary(step.kind) && !is_per_channel(step.other); })),
+ memory_cycles_(static_cast<double>((p.x.elements() + p.weight.elements()) * element_bytes_) / kMemoryBytesPerCycle) {}
 
   /// Four kinds of tile: the two largest that registers allow, a small one, and one narrow enough that a few rows occupy
   /// every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four kernels.
@@ -50,8 +49,7 @@ class Search {
       const int columns = ceil_div(form_.columns, ceil_div(form_.columns, limit));
       return round_up(columns, columns > 96 ? 64 : columns > 16 ? 32 : 16);
     };
-    const int cluster = knob("cluster", i64{form_.channels} * form_.taps() * element_bytes_ > 512 ? 2 : 1);
-    if (knob("cols", 0)) { try_kind(knob("cols", 0), knob("strips", 1), cluster); return best_; }
+    const int cluster = i64{form_.channels} * form_.taps() * element_bytes_ > 512 ? 2 : 1;
     for (const int columns : {even(most), even(most / 2)}) {
       try_kind(columns, lesser(most / columns, 4), columns >= 128 ? cluster : 1);
       if (even(most) == even(most / 2) && columns <= 64) {
@@ -73,9 +71,7 @@ class Search {
     const i64 channel_bytes = i64{form_.channels} * element_bytes_;
     for (t.halo_axes = transposes_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
       if (t.halo_axes > (transposes_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
-      if (knob("halo", t.halo_axes) != t.halo_axes) continue;
       for (const int chunk : {128, 64, 32}) {
-        if (knob("chunk", chunk) != chunk) continue;
         // A narrower chunk is for channels that would leave a wider one part empty, or for a patch that is too large.
         const bool less_padding = chunk == 128 || round_up(channel_bytes, chunk) < round_up(channel_bytes, 2 * chunk);
         if (transposes_ ? chunk != 64 : (chunk > 32 && channel_bytes <= chunk / 2) || (!less_padding && (chunk == 32 || t.halo_axes == 0))) continue;
@@ -96,7 +92,7 @@ class Search {
     }
     if (c.patch_taps > ConvSm90Config::kMaxPatchTaps) return false;
     c.gathers = c.gathers || c.patch_taps > 1;
-    c.stage_taps = lesser(c.patch_taps, knob("staps", 384 / c.chunk_bytes));
+    c.stage_taps = lesser(c.patch_taps, 384 / c.chunk_bytes);
     while (c.stage_taps > 1 && (c.patch_taps % c.stage_taps != 0 || c.stage_bytes() > 24 << 10)) --c.stage_taps;
     c.flush_stages = ceil_div(flush_steps_, c.stage_taps * c.chunk_bytes / 32);
     return true;
@@ -109,9 +105,9 @@ class Search {
     int unit = transposes_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
     if (slab_ == Access::slab_channels_first) unit = greater(unit, 16 / output_bytes_);
     if (width.out > rows && rows > 64 && height.out == 1) unit = 64;  // Long lines are moved in equal pieces.
-    for (const int w : Sides(width.out, rows, unit, line ? 3 : 7, knob("tw", 0))) {
-      for (const int h : Sides(height.out, rows / w, 1, 5, knob("th", 0))) {
-        for (const int d : Sides(depth.out, rows / w / h, 1, 3, knob("td", 0))) {
+    for (const int w : Sides(width.out, rows, unit, line ? 3 : 7)) {
+      for (const int h : Sides(height.out, rows / w, 1, 5)) {
+        for (const int d : Sides(depth.out, rows / w / h, 1, 3)) {
           const int n = ceil_div(form_.batch, ceil_div(form_.batch, lesser(rows / w / h / d, kMaxBox)));
           t.box = {n, d, h, w};
           if (!shape_patch(t) || !choose_slabs(t)) continue;
@@ -157,7 +153,7 @@ class Search {
       if (c.columns % t.slab_columns != 0 || (form_.groups > 1 && form_.group_out() % t.slab_columns != 0) || !shape_slab(t, rows)) continue;
       const int in_tile = c.columns / t.slab_columns;
       // A short sum needs little of the other buffers, and leaves the outputs little time to drain.
-      const int wanted = std::clamp(knob("slabk", steps <= 16 ? 128 : 64) * 1024 / t.slabs.stride, 1, lesser(steps <= 16 ? 2 * in_tile : in_tile, ConvSm90Config::kMaxStages));
+      const int wanted = std::clamp(steps <= 16 ? 128 : 64 * 1024 / t.slabs.stride, 1, lesser(steps <= 16 ? 2 * in_tile : in_tile, ConvSm90Config::kMaxStages));
       for (t.slabs.count = wanted; t.slabs.count >= lesser(in_tile, 2); --t.slabs.count) {
         if (choose_buffers(t) && (t.slabs.count <= 2 || steps <= 16 || t.weight_stages >= 3)) return true;
       }
@@ -206,6 +202,7 @@ class Search {
   /// A tile takes as long as the slowest of the tensor cores, shared memory and L2, and then its epilogue.
   [[nodiscard]] double estimate(const ConvTiling& t) const {
     constexpr double kL2BytesPerCycle = 36;
+    constexpr double kStepLatency = 85;  // Each step of a sum waits for the one before.
     constexpr double kLoadLatency = 1200;
     const ConvSm90Config& c = t.config;
     const double patches = static_cast<double>(form_.taps() / c.patch_taps) * ceil_div(form_.channels, c.chunk_bytes / element_bytes_);
@@ -217,7 +214,8 @@ class Search {
     // ldmatrix reads eight rows at once, which share banks if they are strided or run over the end of a line.
     const int w = t.box[3];
     const double conflicts = (t.has_halo(2) ? std::gcd(form_.axes[2].stride, 8) : 1) * (t.extent[3] != w && w % 8 != 0 ? 1 + lesser(6.0 / w, 1) : 1);
-    const double tensor = products * c.planes() * c.columns / 2 * (t.consumers == 1 ? 1.15 : 1) + stages * 20;
+    const double steps = products / c.strips / t.consumers;
+    const double tensor = std::max(products * c.planes() * c.columns / 2 + stages * 20, steps * kStepLatency * (c.gathers ? 1.6 : 1));
     const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) + (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
     const double run_bytes = transposes_ ? t.extent[3] * element_bytes_ : c.chunk_bytes;
     const double l2 = (patch_bytes * (1 + 24 / run_bytes) / 1.2 + weight_bytes / c.cluster) / kL2BytesPerCycle;
@@ -231,7 +229,8 @@ class Search {
     for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
     const double tiles = std::ceil(row_tiles / c.cluster) * c.cluster * form_.groups * ceil_div(form_.columns, c.columns);
     const double slowest = std::max({tensor, shared, l2, latency});
-    return std::ceil(tiles / gpu_.multiprocessors) * (slowest + 0.1 * (shared + l2) + epilogue) + 300 * c.cluster;
+    const double cycles = std::ceil(tiles / gpu_.multiprocessors) * (slowest + 0.1 * (shared + l2) + epilogue) + 300 * c.cluster;
+    return std::max(cycles, memory_cycles_ + 0.1 * cycles);
   }
 
   const ConvForm& form_;
@@ -244,6 +243,7 @@ class Search {
   bool width_is_contiguous_;
   Access slab_;
   bool has_operand_;
+  double memory_cycles_;
   ConvTiling best_;
 };
 

@@ -9,6 +9,8 @@
 
 namespace fusium::cuda::sm90 {
 
+constexpr double kMemoryBytesPerCycle = 1600;
+
 struct ConvTiling {
   ConvSm90Config config{};
   int consumers = 0;

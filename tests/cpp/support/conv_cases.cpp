@@ -45,6 +45,8 @@ std::vector<ConvCase> linear_cases() {
       {.name = "linear_transposed_weight", .batch = 40, .in = 136, .out = 200, .weight_layout = first},
       {.name = "linear_misaligned", .batch = 70, .layout = misaligned, .post = {kResidual}},
       {.name = "linear_long_sum", .batch = 3, .in = 70000, .out = 16, .values = Values::positive},
+      {.name = "linear_split_sum", .batch = 20, .in = 8192, .out = 48, .post = {{Op::accumulate}, {Op::relu}}},
+      {.name = "linear_traded", .batch = 5, .in = 4096, .out = 200, .weight_layout = first, .post = {kResidual}},
       {.name = "linear_infinite", .batch = 20, .values = Values::one_infinite},
   };
 }
@@ -95,6 +97,11 @@ std::vector<ConvCase> other_cases() {
       {.name = "dense_first_many_tiles", .batch = 20, .in = 24, .out = 16, .size = {56, 64}, .options = kSame, .layout = first},
       {.name = "dense_wide", .batch = 3, .in = 160, .out = 272, .size = {7, 7}, .options = kSame},
       {.name = "dense_wide_first", .batch = 1, .in = 144, .out = 128, .size = {16, 16}, .options = kSame, .layout = first},
+      {.name = "split_sum", .batch = 1, .in = 512, .out = 32, .size = {5, 5}, .options = kSame, .post = {kResidual}, .constant = true},
+      {.name = "split_sum_first", .batch = 1, .in = 1024, .out = 24, .size = {4, 8}, .options = kSame, .layout = first, .post = {kResidual}},
+      {.name = "large_tiles", .batch = 30, .in = 32, .out = 256, .size = {24, 24}, .kernel = 1, .post = {kResidual}},
+      {.name = "large_tiles_first", .batch = 9, .in = 8, .out = 264, .size = {2000}, .kernel = 2, .options = {.padding = 1, .padding_after = 0}, .layout = first, .post = {kResidual}},
+      {.name = "nan_large_tiles", .batch = 24, .in = 3, .size = {96, 96}, .options = {.stride = 2, .padding = 1}, .values = Values::one_nan},
       {.name = "no_batch", .batch = 0, .size = {5, 5}},
       {.name = "no_channels", .in = 0, .size = {5, 5}},
       {.name = "only_padding", .size = {0, 4}, .options = {.padding = 2}},
