@@ -151,7 +151,9 @@ struct Example {
 /// The exit status is 1 after a mismatch and 2 after an error.
 inline int run_all(const std::vector<Example>& examples, int argc, char** argv) try {
   Choices<fusium::Layout> layouts;
-  for (const Example& example : examples) std::ranges::copy_if(example.layouts, std::back_inserter(layouts), [&](const auto& l) { return std::ranges::count(layouts, l) == 0; });
+  for (const Example& example : examples)
+    std::ranges::copy_if(example.layouts, std::back_inserter(layouts),
+                         [&](const auto& l) { return std::ranges::count(layouts, l) == 0; });
   const Flags flags({argv + 1, argv + argc}, layouts);
   bool good = true;
   for (const auto& [device_name, device] : flags.devices) {

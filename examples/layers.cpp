@@ -1,5 +1,5 @@
-// Graphs of many nodes: attention with its projections, a gated MLP and a ResNet bottleneck. Each is built once and run by
-// one `execute`. The flags are those of sdpa.cpp; the bottleneck's layouts are channels_first and channels_last.
+// Graphs of many nodes: attention with its projections, a gated MLP and a ResNet bottleneck. Each is built once and run
+// by one `execute`. The flags are those of sdpa.cpp; the bottleneck's layouts are channels_first and channels_last.
 #include <fusium/fusium.hpp>
 
 #include "common.hpp"
@@ -19,9 +19,11 @@ class Network {
 
   Tensor weight(const fusium::Dims& shape) {
     const fusium::TensorDesc desc(x.desc().dtype, shape);
-    const float bound = shape.size() == 1 ? 0.1F : std::sqrt(3.0F * static_cast<float>(shape[0]) / static_cast<float>(desc.elements()));
+    const float bound =
+        shape.size() == 1 ? 0.1F : std::sqrt(3.0F * static_cast<float>(shape[0]) / static_cast<float>(desc.elements()));
     ++weights_;
-    return graph.constant("weight " + std::to_string(weights_), fusium::Constant(desc, example::random_buffer(device_, desc, weights_, -bound, bound)));
+    return graph.constant("weight " + std::to_string(weights_),
+                          fusium::Constant(desc, example::random_buffer(device_, desc, weights_, -bound, bound)));
   }
 
   example::Result run(const Tensor& y, const std::string& engine) {
@@ -86,6 +88,10 @@ example::Result bottleneck(DType dtype, Layout layout, const Device& device, con
 
 int main(int argc, char** argv) {
   const example::Choices<Layout> rows{{"contiguous", Layout::contiguous}};
-  const example::Choices<Layout> images{{"channels_first", Layout::channels_first}, {"channels_last", Layout::channels_last}};
-  return example::run_all({{"Attention with its projections", attention_block, rows}, {"Gated MLP", gated_mlp, rows}, {"ResNet bottleneck", bottleneck, images}}, argc, argv);
+  const example::Choices<Layout> images{{"channels_first", Layout::channels_first},
+                                        {"channels_last", Layout::channels_last}};
+  return example::run_all({{"Attention with its projections", attention_block, rows},
+                           {"Gated MLP", gated_mlp, rows},
+                           {"ResNet bottleneck", bottleneck, images}},
+                          argc, argv);
 }

@@ -32,5 +32,6 @@ example::Result attend(fusium::DType dtype, fusium::Layout layout, const fusium:
 }  // namespace
 
 int main(int argc, char** argv) {
-  return example::run_all({{"Attention", attend, {{"bhsd", fusium::Layout::bhsd}, {"bshd", fusium::Layout::bshd}}}}, argc, argv);
+  return example::run_all({{"Attention", attend, {{"bhsd", fusium::Layout::bhsd}, {"bshd", fusium::Layout::bshd}}}},
+                          argc, argv);
 }

@@ -45,7 +45,7 @@ struct GraphState;
 const GraphState& state_of(const Graph& graph);
 struct Link;
 struct WeightedInputs;
-}
+}  // namespace detail
 
 /// Operations on tensors of fixed shapes. Each method checks its arguments at once.
 class FUSIUM_API Graph {
@@ -66,16 +66,18 @@ class FUSIUM_API Graph {
   /// x W^T, for x (..., K) and the weight (N, K). The result is contiguous.
   Tensor linear(const Tensor& x, const Tensor& weight, const LinearOptions& options = {});
 
-  /// x is (batch, Cin, ...) or (Cin, ...) with one to three spatial dimensions, and the weight (Cout, Cin / groups, ...) or,
-  /// if transposed, (Cin, Cout / groups, ...). The result is laid out like x.
+  /// x is (batch, Cin, ...) or (Cin, ...) with one to three spatial dimensions, and the weight (Cout, Cin / groups,
+  /// ...) or, if transposed, (Cin, Cout / groups, ...). The result is laid out like x.
   Tensor conv(const Tensor& x, const Tensor& weight, const ConvOptions& options = {});
 
-  /// An elementwise node runs inside the linear, conv or elementwise node that makes its input, if nothing else needs that.
+  /// An elementwise node runs inside the linear, conv or elementwise node that makes its input, if nothing else needs
+  /// that.
   Tensor unary(Op op, const Tensor& x, std::optional<double> a = {}, std::optional<double> b = {});
   /// x OP alpha * other, in x's type. The two broadcast against each other.
   Tensor binary(Op op, const Tensor& x, const Tensor& other, double alpha = 1);
 
-  /// Views cost nothing unless they are outputs. One size of a reshape may be -1; where strides cannot do it, it copies.
+  /// Views cost nothing unless they are outputs. One size of a reshape may be -1; where strides cannot do it, it
+  /// copies.
   Tensor reshape(const Tensor& x, const Dims& shape);
   Tensor permute(const Tensor& x, const Dims& order);
   Tensor slice(const Tensor& x, int dimension, std::int64_t begin, std::int64_t end, std::int64_t step = 1);
@@ -95,7 +97,8 @@ class FUSIUM_API Graph {
   [[nodiscard]] detail::Value& own(const Tensor& tensor) const;
   [[nodiscard]] detail::Link link(std::string_view node, const PostOp& post) const;
   [[nodiscard]] detail::WeightedInputs weighted(std::string_view node, const Tensor& x, const Tensor& weight,
-                                                const std::optional<Tensor>& bias, const std::vector<PostOp>& post) const;
+                                                const std::optional<Tensor>& bias,
+                                                const std::vector<PostOp>& post) const;
   [[nodiscard]] Tensor handle(const detail::Value& value) const;
 
   std::unique_ptr<detail::GraphState> state_;

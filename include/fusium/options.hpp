@@ -87,7 +87,7 @@ struct PerAxis : Dims {
 struct ConvOptions {
   std::optional<Tensor> bias{};  ///< (output channels).
   PerAxis stride = 1;
-  PerAxis padding = 0;                     ///< On both sides, or before the input if `padding_after` is given.
+  PerAxis padding = 0;  ///< On both sides, or before the input if `padding_after` is given.
   std::optional<PerAxis> padding_after{};
   PerAxis dilation = 1;
   std::int64_t groups = 1;

@@ -54,10 +54,10 @@ FUSIUM_API std::string to_string(const Dims& dims);
 /// Common orders in memory. A layout only chooses strides: the shape is always given in the operation's own order.
 enum class Layout : std::uint8_t {
   contiguous,
-  bhsd = contiguous,  ///< Attention's (B, H, L, D) as it stands.
+  bhsd = contiguous,            ///< Attention's (B, H, L, D) as it stands.
   channels_first = contiguous,  ///< A convolution's (N, C, ...) as it stands.
-  bshd,               ///< Attention's (B, H, L, D), with the heads of one token side by side.
-  channels_last,  ///< A convolution's (N, C, ...) or its weight, with dimension 1 innermost.
+  bshd,                         ///< Attention's (B, H, L, D), with the heads of one token side by side.
+  channels_last,                ///< A convolution's (N, C, ...) or its weight, with dimension 1 innermost.
 };
 
 struct FUSIUM_API TensorDesc {

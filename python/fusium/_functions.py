@@ -105,7 +105,7 @@ def conv(
 
 def _weighted(x: Any, weight: Any, bias: Any, post: Post, shape: Geometry | None, out: Any) -> Any:
     ops, operands = split_post(post)
-    if out is None and any(op[0] == "accumulate" for op in ops):
+    if out is None and "accumulate" in [op[0] for op in ops]:
         raise Error("the post-op 'accumulate' adds to what `out` holds, but there is no `out`")
     if is_torch(x):
         import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)

@@ -42,7 +42,8 @@ def split_post(post: Post) -> tuple[PostOps, list[Any]]:
         if name in BINARY:
             if not rest:
                 raise Error(f"post-op {name!r} has no operand; expected ({name!r}, operand)")
-            operands.append(rest.pop(0))
+            operands.append(rest[0])
+            rest = rest[1:]
         if len(rest) > 2 or not all(isinstance(value, (float, int, Real)) for value in rest):
             raise Error(f"the parameters of post-op {name!r} are {rest!r:.60}; expected at most two numbers")
         ops.append((name, float(rest[0]) if rest else None, float(rest[1]) if len(rest) > 1 else None))

@@ -59,8 +59,7 @@ BuildOptions exchange_engine_choice(const BuildOptions& choice) {
   return std::exchange(shared().engines, choice);
 }
 
-ConstantArray::ConstantArray(nb::handle object)
-    : ConstantArray(object, Array("weight", object)) {}
+ConstantArray::ConstantArray(nb::handle object) : ConstantArray(object, Array("weight", object)) {}
 
 ConstantArray::ConstantArray(nb::handle object, const Array& memory)
     : array(nb::borrow(object)), data(memory.data()), constant(memory.desc(), memory.device(), data) {}
@@ -69,7 +68,8 @@ void execute(const Plan& plan, std::span<const Binding> bindings, nb::handle hos
   // A GPU's workspace comes from the framework, whose allocator knows when the stream has done with it.
   const auto bytes = static_cast<i64>(plan.workspace_size());
   const bool on_cpu = plan.device().kind() == DeviceKind::cpu;
-  const nb::object scratch = on_cpu || bytes == 0 ? nb::object() : Allocation({DType::f32, {ceil_div(bytes, 4)}}).make(host, like);
+  const nb::object scratch =
+      on_cpu || bytes == 0 ? nb::object() : Allocation({DType::f32, {ceil_div(bytes, 4)}}).make(host, like);
   const Buffer buffer(plan.device(), on_cpu ? bytes : 0);
   void* const workspace = scratch.is_valid() ? Array("workspace", scratch).data() : buffer.data();
   const nb::gil_scoped_release unlocked;
@@ -100,7 +100,8 @@ void Call::weight(nb::handle object) {
   if (nb::isinstance<ConstantArray>(object)) {
     constant_ = nb::inst_ptr<ConstantArray>(object);
     constant_index_ = arguments_.size();
-    if (Array("weight", constant_->array).data() != constant_->data) invalid("the constant's array has been given other memory; make a new constant");
+    if (Array("weight", constant_->array).data() != constant_->data)
+      invalid("the constant's array has been given other memory; make a new constant");
   }
   input("weight", constant_ != nullptr ? constant_->array : object);
 }
@@ -135,7 +136,10 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
   }();
   const std::vector<StepInfo> steps = plan.steps();
   const std::string_view engine = steps.empty() ? "none" : steps.back().engine;
-  return std::make_shared<PreparedCall>(PreparedCall{.plan = plan, .tensors = std::move(tensors), .results = std::move(results), .engine = nb::str(engine.data(), engine.size())});
+  return std::make_shared<PreparedCall>(PreparedCall{.plan = plan,
+                                                     .tensors = std::move(tensors),
+                                                     .results = std::move(results),
+                                                     .engine = nb::str(engine.data(), engine.size())});
 }
 
 nb::object Call::run(const Define& define) {

@@ -24,8 +24,8 @@ nb::object sdpa(nb::handle host, nb::handle q, nb::handle k, nb::handle v, int c
   });
 }
 
-nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle bias, const PostSpec& post, const nb::list& others,
-                    const std::optional<Geometry>& geometry, bool tf32, nb::handle out) {
+nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle bias, const PostSpec& post,
+                    const nb::list& others, const std::optional<Geometry>& geometry, bool tf32, nb::handle out) {
   Call call(geometry ? "conv" : "linear", host);
   call.option(tf32);
   call.option(bias.is_none());
@@ -52,7 +52,8 @@ nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle
   for (const nb::handle other : others) call.input("operand", other);
   call.output(out);
   return call.run([&](Graph& graph, std::span<const Tensor> in) {
-    return std::vector{add_weighted(graph, in[0], in[1], bias.is_none() ? std::nullopt : std::optional(in[2]), post, in.last(others.size()), geometry, tf32, "")};
+    return std::vector{add_weighted(graph, in[0], in[1], bias.is_none() ? std::nullopt : std::optional(in[2]), post,
+                                    in.last(others.size()), geometry, tf32, "")};
   });
 }
 

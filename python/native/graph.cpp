@@ -20,7 +20,8 @@ TensorDesc describe(int dtype, const Sizes& shape, const std::optional<Sizes>& s
 Device device_at(int index, int threads) { return index < 0 ? Device::cpu({.threads = threads}) : Device::cuda(index); }
 
 /// Takes each tensor with its array and whether it is an output.
-void execute_on_arrays(const Plan& plan, nb::handle host, const std::vector<std::tuple<Tensor, nb::handle, bool>>& arrays) {
+void execute_on_arrays(const Plan& plan, nb::handle host,
+                       const std::vector<std::tuple<Tensor, nb::handle, bool>>& arrays) {
   std::vector<Binding> bindings;
   Stream stream = nullptr;
   for (const auto& [tensor, object, written] : arrays) {
@@ -28,10 +29,12 @@ void execute_on_arrays(const Plan& plan, nb::handle host, const std::vector<std:
     const TensorDesc& given = array.desc();
     const TensorDesc& wanted = tensor.desc();
     bool same = given.dtype == wanted.dtype && given.shape == wanted.shape;
-    for (int d = 0; same && d < given.rank(); ++d) same = given.strides[d] == wanted.strides[d] || given.shape[d] == 1 || given.elements() == 0;
+    for (int d = 0; same && d < given.rank(); ++d)
+      same = given.strides[d] == wanted.strides[d] || given.shape[d] == 1 || given.elements() == 0;
     if (!same) {
-      invalid("'{}' is {} {} with strides {}; expected {} {} with strides {}", tensor.name(), to_string(given.dtype), to_string(given.shape),
-              to_string(given.strides), to_string(wanted.dtype), to_string(wanted.shape), to_string(wanted.strides));
+      invalid("'{}' is {} {} with strides {}; expected {} {} with strides {}", tensor.name(), to_string(given.dtype),
+              to_string(given.shape), to_string(given.strides), to_string(wanted.dtype), to_string(wanted.shape),
+              to_string(wanted.strides));
     }
     if (written && !array.writable()) invalid("'{}' is read-only", tensor.name());
     bindings.push_back({tensor, array.data()});
@@ -43,8 +46,9 @@ void execute_on_arrays(const Plan& plan, nb::handle host, const std::vector<std:
 
 }  // namespace
 
-Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const PostSpec& post,
-                    std::span<const Tensor> others, const std::optional<Geometry>& geometry, bool tf32, const std::string& name) {
+Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+                    const PostSpec& post, std::span<const Tensor> others, const std::optional<Geometry>& geometry,
+                    bool tf32, const std::string& name) {
   std::vector<PostOp> ops;
   auto other = others.begin();
   for (const auto& [op_name, a, b] : post) {
@@ -53,8 +57,18 @@ Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const s
   }
   if (!geometry) return graph.linear(x, weight, {.bias = bias, .post = ops, .tf32 = tf32, .name = name});
   const auto& [stride, before, after, dilation, extra, groups, transposed] = *geometry;
-  return graph.conv(x, weight, {.bias = bias, .stride = dims(stride), .padding = dims(before), .padding_after = dims(after), .dilation = dims(dilation),
-                     .groups = groups, .transposed = transposed, .output_padding = dims(extra), .post = ops, .tf32 = tf32, .name = name});
+  return graph.conv(x, weight,
+                    {.bias = bias,
+                     .stride = dims(stride),
+                     .padding = dims(before),
+                     .padding_after = dims(after),
+                     .dilation = dims(dilation),
+                     .groups = groups,
+                     .transposed = transposed,
+                     .output_padding = dims(extra),
+                     .post = ops,
+                     .tf32 = tf32,
+                     .name = name});
 }
 
 void bind_graph(nb::module_& module) {
@@ -63,9 +77,12 @@ void bind_graph(nb::module_& module) {
   const nb::arg arg;
 
   nb::class_<TensorDesc>(module, "TensorDesc")
-      .def("__init__", [](TensorDesc* self, int dtype, const Sizes& shape, const std::optional<Sizes>& strides, int layout) {
-             new (self) TensorDesc(describe(dtype, shape, strides, layout));
-           }, arg, arg, any(), arg)
+      .def(
+          "__init__",
+          [](TensorDesc* self, int dtype, const Sizes& shape, const std::optional<Sizes>& strides, int layout) {
+            new (self) TensorDesc(describe(dtype, shape, strides, layout));
+          },
+          arg, arg, any(), arg)
       .def_static("of", [](nb::handle array) { return Array("like", array).desc(); });
 
   nb::class_<Tensor>(module, "Tensor")
@@ -76,7 +93,8 @@ void bind_graph(nb::module_& module) {
 
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("workspace_size", &Plan::workspace_size)
-      .def_prop_ro("steps", [](const Plan& self) {
+      .def_prop_ro("steps",
+                   [](const Plan& self) {
                      std::vector<std::tuple<std::string, std::string_view>> steps;
                      for (const StepInfo& step : self.steps()) steps.emplace_back(step.node, step.engine);
                      return steps;
@@ -86,31 +104,55 @@ void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
       .def("input", &Graph::input)
-      .def("constant", [](Graph& self, std::string name, const ConstantArray& weight) { return self.constant(std::move(name), weight.constant); })
-      .def("sdpa", [](Graph& self, const Tensor& q, const Tensor& k, const Tensor& v, int causal, std::optional<double> scale, bool invert, std::string name) {
-             const auto [o, lse] = self.sdpa(q, k, v, {.causal = static_cast<Causal>(causal), .scale = scale, .invert_scale = invert, .name = std::move(name)});
-             return std::tuple(o, lse);
-           }, arg, arg, arg, arg, any(), arg, arg)
-      .def("weighted", [](Graph& self, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const PostSpec& post,
-              const std::vector<Tensor>& others, const std::optional<Geometry>& geometry, bool tf32, const std::string& name) {
-             return add_weighted(self, x, weight, bias, post, others, geometry, tf32, name);
-           }, arg, arg, any(), arg, arg, any(), arg, arg)
-      .def("unary", [](Graph& self, std::string_view op, const Tensor& x, std::optional<double> a, std::optional<double> b) {
-             return self.unary(op_named(op), x, a, b);
-           }, arg, arg, any(), any())
-      .def("binary", [](Graph& self, std::string_view op, const Tensor& x, const Tensor& other, double alpha) { return self.binary(op_named(op), x, other, alpha); })
+      .def("constant", [](Graph& self, std::string name,
+                          const ConstantArray& weight) { return self.constant(std::move(name), weight.constant); })
+      .def(
+          "sdpa",
+          [](Graph& self, const Tensor& q, const Tensor& k, const Tensor& v, int causal, std::optional<double> scale,
+             bool invert, std::string name) {
+            const auto [o, lse] = self.sdpa(q, k, v,
+                                            {.causal = static_cast<Causal>(causal),
+                                             .scale = scale,
+                                             .invert_scale = invert,
+                                             .name = std::move(name)});
+            return std::tuple(o, lse);
+          },
+          arg, arg, arg, arg, any(), arg, arg)
+      .def(
+          "weighted",
+          [](Graph& self, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+             const PostSpec& post, const std::vector<Tensor>& others, const std::optional<Geometry>& geometry,
+             bool tf32, const std::string& name) {
+            return add_weighted(self, x, weight, bias, post, others, geometry, tf32, name);
+          },
+          arg, arg, any(), arg, arg, any(), arg, arg)
+      .def(
+          "unary",
+          [](Graph& self, std::string_view op, const Tensor& x, std::optional<double> a, std::optional<double> b) {
+            return self.unary(op_named(op), x, a, b);
+          },
+          arg, arg, any(), any())
+      .def("binary", [](Graph& self, std::string_view op, const Tensor& x, const Tensor& other,
+                        double alpha) { return self.binary(op_named(op), x, other, alpha); })
       .def("reshape", [](Graph& self, const Tensor& x, const Sizes& shape) { return self.reshape(x, dims(shape)); })
       .def("permute", [](Graph& self, const Tensor& x, const Sizes& order) { return self.permute(x, dims(order)); })
       .def("slice", &Graph::slice)
-      .def("output", [](Graph& self, const Tensor& tensor, const std::optional<TensorDesc>& desc) { desc ? self.output(tensor, *desc) : self.output(tensor); }, arg, any())
-      .def("explain", [](const Graph& self, int device, const std::string& engine, const Names& prefer, const Names& disable) {
+      .def(
+          "output",
+          [](Graph& self, const Tensor& tensor, const std::optional<TensorDesc>& desc) {
+            desc ? self.output(tensor, *desc) : self.output(tensor);
+          },
+          arg, any())
+      .def("explain",
+           [](const Graph& self, int device, const std::string& engine, const Names& prefer, const Names& disable) {
              Names lines;
-             for (const EngineAnswer& answer : self.explain(device_at(device, 0), {engine, prefer, disable})) lines.push_back(to_string(answer));
+             for (const EngineAnswer& answer : self.explain(device_at(device, 0), {engine, prefer, disable}))
+               lines.push_back(to_string(answer));
              return lines;
            })
-      .def("build", [](const Graph& self, int device, int threads, const std::string& engine, const Names& prefer, const Names& disable) {
-             return self.build(device_at(device, threads), {engine, prefer, disable});
-           });
+      .def("build",
+           [](const Graph& self, int device, int threads, const std::string& engine, const Names& prefer,
+              const Names& disable) { return self.build(device_at(device, threads), {engine, prefer, disable}); });
 }
 
 }  // namespace fusium::python

@@ -14,7 +14,8 @@ std::size_t ConstantStore::packed_bytes() {
   return total;
 }
 
-std::byte* ConstantStore::packed(const std::string& key, std::size_t bytes, const std::function<void(std::byte*)>& pack) {
+std::byte* ConstantStore::packed(const std::string& key, std::size_t bytes,
+                                 const std::function<void(std::byte*)>& pack) {
   const std::scoped_lock lock(mutex_);
   auto form = forms_.find(key);
   if (form == forms_.end()) {
@@ -29,12 +30,14 @@ Constant::Constant(const TensorDesc& desc, const Device& device, const void* dat
     : desc_(desc), store_(std::make_shared<ConstantStore>(device, data)) {
   validate_desc("constant", desc);
   if (desc.bytes() > 0 && (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % desc.alignment != 0)) {
-    invalid("a constant is at {}; expected a nonzero multiple of {}, the alignment that its description states", data, desc.alignment);
+    invalid("a constant is at {}; expected a nonzero multiple of {}, the alignment that its description states", data,
+            desc.alignment);
   }
 }
 
 Constant::Constant(const TensorDesc& desc, Buffer buffer) : Constant(desc, buffer.device(), buffer.data()) {
-  if (buffer.size() < desc.bytes()) invalid("a constant's buffer has {} bytes; expected at least {}", buffer.size(), desc.bytes());
+  if (buffer.size() < desc.bytes())
+    invalid("a constant's buffer has {} bytes; expected at least {}", buffer.size(), desc.bytes());
   store_ = std::make_shared<ConstantStore>(device(), store_->data(), std::move(buffer));
 }
 

@@ -23,7 +23,8 @@ class ConstantStore {
   [[nodiscard]] std::size_t packed_bytes();
 
   /// The form called `key`. The first to ask allocates it and calls pack(target), which is complete on return.
-  [[nodiscard]] std::byte* packed(const std::string& key, std::size_t bytes, const std::function<void(std::byte*)>& pack);
+  [[nodiscard]] std::byte* packed(const std::string& key, std::size_t bytes,
+                                  const std::function<void(std::byte*)>& pack);
 
  private:
   Device device_;

@@ -27,7 +27,7 @@ struct ConvProblem {
 
   TensorDesc x;
   TensorDesc y;
-  TensorDesc weight;              ///< (groups, out_channels(), depth, height, width, in_channels()), of x's type.
+  TensorDesc weight;               ///< (groups, out_channels(), depth, height, width, in_channels()), of x's type.
   std::array<ConvAxis, 3> axes{};  ///< Depth, height and width.
   bool transposed = false;
   bool tf32 = false;
@@ -46,14 +46,14 @@ struct ConvProblem {
   [[nodiscard]] int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   [[nodiscard]] bool pointwise() const { return axes[0].pointwise() && axes[1].pointwise() && axes[2].pointwise(); }
 
-  /// The constant weight in the form that `format` names; the name need not describe the weight itself. The first to ask
-  /// calls pack(weight, target). The memory lives as long as `constant` does.
+  /// The constant weight in the form that `format` names; the name need not describe the weight itself. The first to
+  /// ask calls pack(weight, target). The memory lives as long as `constant` does.
   [[nodiscard]] std::byte* packed_constant(std::string_view format, std::size_t bytes,
                                            const std::function<void(const std::byte*, std::byte*)>& pack) const;
 };
 
-/// y = post(x), or a copy if there are no post-ops. All tensors have y's five dimensions, none of them empty, merged and
-/// sorted so that y's strides fall. Any of size 1 has stride 0.
+/// y = post(x), or a copy if there are no post-ops. All tensors have y's five dimensions, none of them empty, merged
+/// and sorted so that y's strides fall. Any of size 1 has stride 0.
 struct ElementwiseProblem {
   enum Operand : u8 { kX, kY, kFirstOther };
 

@@ -6,32 +6,20 @@ namespace fusium {
 
 double load_element(const void* data, DType dtype, i64 index) {
   switch (dtype) {
-    case DType::f16:
-      return static_cast<const _Float16*>(data)[index];
-    case DType::bf16:
-      return hwy::F32FromBF16(static_cast<const hwy::bfloat16_t*>(data)[index]);
-    case DType::f32:
-      return static_cast<const float*>(data)[index];
-    case DType::f64:
-      break;
+    case DType::f16: return static_cast<const _Float16*>(data)[index];
+    case DType::bf16: return hwy::F32FromBF16(static_cast<const hwy::bfloat16_t*>(data)[index]);
+    case DType::f32: return static_cast<const float*>(data)[index];
+    case DType::f64: break;
   }
   return static_cast<const double*>(data)[index];
 }
 
 void store_element(void* data, DType dtype, i64 index, double value) {
   switch (dtype) {
-    case DType::f16:
-      static_cast<_Float16*>(data)[index] = static_cast<_Float16>(value);
-      break;
-    case DType::bf16:
-      static_cast<hwy::bfloat16_t*>(data)[index] = hwy::BF16FromF64(value);
-      break;
-    case DType::f32:
-      static_cast<float*>(data)[index] = static_cast<float>(value);
-      break;
-    case DType::f64:
-      static_cast<double*>(data)[index] = value;
-      break;
+    case DType::f16: static_cast<_Float16*>(data)[index] = static_cast<_Float16>(value); break;
+    case DType::bf16: static_cast<hwy::bfloat16_t*>(data)[index] = hwy::BF16FromF64(value); break;
+    case DType::f32: static_cast<float*>(data)[index] = static_cast<float>(value); break;
+    case DType::f64: static_cast<double*>(data)[index] = value; break;
   }
 }
 

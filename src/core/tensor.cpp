@@ -66,7 +66,8 @@ TensorDesc::TensorDesc(DType dtype, const Dims& shape, Layout layout) : dtype(dt
     if (rank() < 3) invalid("layout bshd needs at least 3 dimensions, but the shape is {}", to_string(shape));
     std::swap(order[rank() - 3], order[rank() - 2]);
   }
-  if (layout == Layout::channels_last && rank() > 2) std::rotate(order.begin() + 1, order.begin() + 2, order.begin() + rank());
+  if (layout == Layout::channels_last && rank() > 2)
+    std::rotate(order.begin() + 1, order.begin() + 2, order.begin() + rank());
   strides = dense_strides(shape, order);
 }
 

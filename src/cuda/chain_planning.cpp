@@ -29,8 +29,10 @@ std::string chain_type(const PostChain& post, const std::function<Access(const T
   std::vector<std::string> steps;
   for (const PostStep& step : post) {
     const std::string_view name = to_string(static_cast<Op>(step.kind));
-    steps.push_back(is_binary(step.kind) ? fmt::format("Binary<PostKind::{}, {}, {}, {}>", name, to_string(step.other.dtype), to_source(access_of(step.other)), step.reversed)
-                                         : fmt::format("Unary<PostKind::{}>", name));
+    steps.push_back(is_binary(step.kind)
+                        ? fmt::format("Binary<PostKind::{}, {}, {}, {}>", name, to_string(step.other.dtype),
+                                      to_source(access_of(step.other)), step.reversed)
+                        : fmt::format("Unary<PostKind::{}>", name));
   }
   return fmt::format("Chain<{}>", fmt::join(steps, ", "));
 }
@@ -38,7 +40,10 @@ std::string chain_type(const PostChain& post, const std::function<Access(const T
 ChainBinder::ChainBinder(const PostChain& post, DType dtype) {
   for (const PostStep& step : post) {
     const TensorRef other = tensor_ref(step.other);
-    steps_.push_back(dtype == DType::f64 ? StepParams{.other = other, .wide = {step.a, step.b}} : StepParams{.other = other, .narrow = {static_cast<float>(step.a), static_cast<float>(step.b)}});
+    steps_.push_back(
+        dtype == DType::f64
+            ? StepParams{.other = other, .wide = {step.a, step.b}}
+            : StepParams{.other = other, .narrow = {static_cast<float>(step.a), static_cast<float>(step.b)}});
   }
 }
 

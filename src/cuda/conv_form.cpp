@@ -21,7 +21,8 @@ int choose_merged(const ConvProblem& p) {
 /// The depthwise kernel steps along the width in 32 bits.
 bool has_near_columns(const ConvProblem& p) {
   const auto near = [](const TensorDesc& tensor) { return tensor.strides[ConvProblem::kWidth] < 1 << 28; };
-  return near(p.x) && near(p.y) && std::ranges::all_of(p.post, [&](const PostStep& step) { return step.other.rank() == 0 || near(step.other); });
+  return near(p.x) && near(p.y) &&
+         std::ranges::all_of(p.post, [&](const PostStep& step) { return step.other.rank() == 0 || near(step.other); });
 }
 
 void fold_stride(ConvForm& form, int axis) {
@@ -32,7 +33,8 @@ void fold_stride(ConvForm& form, int axis) {
   form.axes[axis] = {.in = real.out + taps - 1, .out = real.out, .taps = taps};
 }
 
-/// Output q * stride + r - shift takes the taps whose distance from it, in outputs, is r more than a multiple of the stride.
+/// Output q * stride + r - shift takes the taps whose distance from it, in outputs, is r more than a multiple of the
+/// stride.
 void split_phases(ConvForm& form, int axis) {
   const ConvAxis& real = form.real[axis];
   const int taps = real.stride == 1 ? real.taps : (real.taps - 1) * real.dilation / real.stride + 1;
@@ -62,7 +64,8 @@ Refusal check_common(const ConvProblem& p) {
 }
 
 bool is_depthwise(const ConvProblem& p) {
-  return p.in_channels() == 1 && (p.groups() > 1 || p.out_channels() == 1) && !p.transposed && p.y.elements() < (i64{1} << 31) && has_near_columns(p);
+  return p.in_channels() == 1 && (p.groups() > 1 || p.out_channels() == 1) && !p.transposed &&
+         p.y.elements() < (i64{1} << 31) && has_near_columns(p);
 }
 
 ConvForm make_form(const ConvProblem& p) {
@@ -91,17 +94,20 @@ ConvForm make_form(const ConvProblem& p) {
 
   const int along_width = form.phases[2].value;
   const bool width_is_contiguous = p.y.strides[ConvProblem::kWidth] == 1;
-  form.inner_phases = width_is_contiguous && along_width <= 16 && std::has_single_bit(static_cast<u32>(along_width)) ? along_width : 1;
+  form.inner_phases =
+      width_is_contiguous && along_width <= 16 && std::has_single_bit(static_cast<u32>(along_width)) ? along_width : 1;
   const int outer_phases = phases / form.inner_phases;
   form.phase_columns = round_up(form.group_out() * form.inner_phases, outer_phases > 1 ? 16 : 1);
   form.columns = outer_phases * form.phase_columns.value;
   return form;
 }
 
-F32Math math_of(const ConvProblem& p) { return p.dtype() != DType::f32 ? F32Math::native : p.tf32 ? F32Math::tf32 : F32Math::split; }
+F32Math math_of(const ConvProblem& p) {
+  return p.dtype() != DType::f32 ? F32Math::native : p.tf32 ? F32Math::tf32 : F32Math::split;
+}
 
-// Each step loses up to 2^-23 of the sum, always towards zero. These keep the drift under 1e-6 for f32, and otherwise under
-// a quarter of the rounding of the operands or of the result.
+// Each step loses up to 2^-23 of the sum, always towards zero. These keep the drift under 1e-6 for f32, and otherwise
+// under a quarter of the rounding of the operands or of the result.
 int steps_between_flushes(const ConvProblem& p, const ConvForm& form) {
   if (p.dtype() == DType::f64) return 0;
   if (math_of(p) == F32Math::split) return 16;

@@ -20,8 +20,8 @@ bool is_folded(const ConvForm& form) { return form.fold[0].value * form.fold[1].
 
 /// Appends a Gather of rows made of `sizes`, into target(arguments).
 template <class Target>
-void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& source, const std::array<int, 5>& sizes, bool along_rows,
-                Program& program, Target target) {
+void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& source, const std::array<int, 5>& sizes,
+                bool along_rows, Program& program, Target target) {
   GatherParams params{.geometry = {}, .form = form, .x = tensor_ref(p.x), .weight = {}};
   std::ranges::copy(p.weight.strides, params.weight.strides);
   GatherGeometry& g = params.geometry;
@@ -34,7 +34,9 @@ void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& s
   std::copy(sizes.begin() + 1, sizes.end(), g.sizes);
 
   program.add({.name = "conv_gather", .type = fmt::format("Gather<{}, {}>", to_string(p.dtype()), source)},
-              {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value, .threads = kGatherThreads, .shared_bytes = (kGatherChunks + kGatherTableSize) * kChunkBytes},
+              {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value,
+               .threads = kGatherThreads,
+               .shared_bytes = (kGatherChunks + kGatherTableSize) * kChunkBytes},
               [=](const Arguments& arguments) {
                 GatherParams bound = params;
                 bound.geometry.target = target(arguments);
@@ -68,7 +70,8 @@ bool has_ordinary_strides(const TensorDesc& desc) {
 }
 
 bool input_fits(const ConvProblem& p, const ConvForm& form) {
-  return !is_folded(form) && runs_aligned(p.x, ConvProblem::kChannel, kChunkBytes) && (form.groups == 1 || form.channels == padded_channels(p, form));
+  return !is_folded(form) && runs_aligned(p.x, ConvProblem::kChannel, kChunkBytes) &&
+         (form.groups == 1 || form.channels == padded_channels(p, form));
 }
 
 FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, Program& program)
@@ -78,8 +81,9 @@ FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, 
   const auto& [depth, height, width] = form.axes;
   desc = TensorDesc(p.dtype(), {form.batch, depth.in, height.in, width.in, i64{form.groups} * group_pitch});
   offset_ = program.reserve(desc.bytes());
-  add_gather(p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)), {form.batch, depth.in, height.in, width.in, form.groups},
-             p.x.strides[ConvProblem::kChannel] != 1, program, [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
+  add_gather(p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)),
+             {form.batch, depth.in, height.in, width.in, form.groups}, p.x.strides[ConvProblem::kChannel] != 1, program,
+             [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
 }
 
 FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {
@@ -89,7 +93,10 @@ FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& prog
   const Dims shape{split ? 2 : 1, form.groups, form.columns, form.taps(), form.channels};
   const Dims& strides = p.weight.strides;
   if (const std::optional<i64> tap = tap_stride(p.weight); tap && plain && !split) {
-    desc = {p.dtype(), shape, {0, strides[ConvProblem::kGroup], strides[ConvProblem::kOut], *tap, strides[ConvProblem::kIn]}, p.weight.alignment};
+    desc = {p.dtype(),
+            shape,
+            {0, strides[ConvProblem::kGroup], strides[ConvProblem::kOut], *tap, strides[ConvProblem::kIn]},
+            p.weight.alignment};
     in_place_ = runs_aligned(desc, 4, kChunkBytes) && has_ordinary_strides(desc);
     if (in_place_) return;
   }
@@ -100,11 +107,13 @@ FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& prog
   const std::size_t bytes = desc.bytes();
   desc.shape = shape;
   add_gather(p, form, fmt::format("WeightSource<{}, {}, {}>", to_string(p.dtype()), split, even),
-             {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps}, strides[ConvProblem::kIn] != 1, program,
+             {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps},
+             strides[ConvProblem::kIn] != 1, program,
              [](const Arguments& arguments) { return arguments.packed_weight; });
 
   std::string format = fmt::format("matrix {} {} {}", to_string(shape), p.transposed, form.inner_phases);
-  for (int axis = 0; axis < 3 && !plain; ++axis) format += fmt::format(" {}/{}", p.axes[axis].stride, p.axes[axis].dilation);
+  for (int axis = 0; axis < 3 && !plain; ++axis)
+    format += fmt::format(" {}/{}", p.axes[axis].stride, p.axes[axis].dilation);
   program.end_packing(p, std::move(format), bytes);
 }
 

@@ -42,7 +42,8 @@ class FormInput {
   std::size_t offset_ = 0;
 };
 
-/// The form's weight, which is the problem's own or a packed copy. Make it before anything else is added to the program.
+/// The form's weight, which is the problem's own or a packed copy. Make it before anything else is added to the
+/// program.
 class FormWeight {
  public:
   FormWeight(const ConvProblem& problem, const ConvForm& form, Program& program);
@@ -59,8 +60,8 @@ class FormWeight {
 
 struct EpilogueNeeds {
   int tile_columns;
-  bool paired_rows;  ///< Whether rows 2i and 2i + 1 of a tile are always neighbours along the width.
-  bool reads_past_group = false;  ///< Whether the next group's channels meet zero weights.
+  bool paired_rows;                ///< Whether rows 2i and 2i + 1 of a tile are always neighbours along the width.
+  bool reads_past_group = false;   ///< Whether the next group's channels meet zero weights.
   Access slab = Access::elements;  ///< The kind of slab that outputs go through, if they do.
   int slab_columns = 0;
   const TensorDesc* staged_operand = nullptr;

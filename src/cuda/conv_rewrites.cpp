@@ -30,7 +30,9 @@ Program plan_traded(const ConvProblem& p, const ConvPlanner& plan) {
   for (PostStep& step : traded.post) step.other = permuted(step.other, kTransposed);
 
   Program program = plan(traded);
-  program.rebind([](const Arguments&, Operands& operands) { std::swap(operands[ConvProblem::kX], operands[ConvProblem::kWeight]); });
+  program.rebind([](const Arguments&, Operands& operands) {
+    std::swap(operands[ConvProblem::kX], operands[ConvProblem::kWeight]);
+  });
   return program;
 }
 
@@ -42,7 +44,8 @@ int most_splits(const ConvProblem& p, int multiprocessors) {
   int splits = 1;
   const auto may_have = [&](int parts) {
     return channel_bytes % (parts * 128) == 0 && channel_bytes / parts * p.taps() >= kFewestBytes &&
-           p.y.elements() * parts <= 2 * kOutputsInTile * multiprocessors && std::ssize(p.post) + parts - 1 <= kMaxSteps;
+           p.y.elements() * parts <= 2 * kOutputsInTile * multiprocessors &&
+           std::ssize(p.post) + parts - 1 <= kMaxSteps;
   };
   while (splits < 16 && may_have(2 * splits)) splits *= 2;
   return splits;
@@ -60,7 +63,8 @@ ConvProblem split_problem(const ConvProblem& p, int splits) {
   shape[kChannel] *= splits;
   TensorDesc model = p.y;
   model.shape[kChannel] = shape[kChannel];
-  model.strides[kChannel] = p.out_channels() == 1 ? p.y.elements() * std::ranges::max(p.y.strides) : p.y.strides[kChannel];
+  model.strides[kChannel] =
+      p.out_channels() == 1 ? p.y.elements() * std::ranges::max(p.y.strides) : p.y.strides[kChannel];
   parts.y = broadcast_to({DType::f32, shape, dense_strides_like(shape, model)}, shape);
   return parts;
 }
@@ -69,12 +73,15 @@ Program plan_split(const ConvProblem& p, int splits, const ConvPlanner& plan) {
   const ConvProblem parts = split_problem(p, splits);
   Program program = plan(parts);
   const std::size_t offset = program.reserve(parts.y.bytes());
-  program.rebind([=](const Arguments& arguments, Operands& operands) { operands[ConvProblem::kY] = arguments.workspace + offset; },
-                 program.packing ? program.packing->launches : 0);
+  program.rebind(
+      [=](const Arguments& arguments, Operands& operands) { operands[ConvProblem::kY] = arguments.workspace + offset; },
+      program.packing ? program.packing->launches : 0);
 
   const i64 part_bytes = p.out_channels() * parts.y.strides[kChannel] * static_cast<i64>(sizeof(float));
-  const TensorDesc part = broadcast_to({DType::f32, p.y.shape, parts.y.strides, alignment_after(16, part_bytes)}, p.y.shape);
-  ElementwiseProblem sum{.x = part, .y = p.y, .post = PostChain(splits - 1, {.kind = PostKind::add, .a = 1, .other = part})};
+  const TensorDesc part =
+      broadcast_to({DType::f32, p.y.shape, parts.y.strides, alignment_after(16, part_bytes)}, p.y.shape);
+  ElementwiseProblem sum{
+      .x = part, .y = p.y, .post = PostChain(splits - 1, {.kind = PostKind::add, .a = 1, .other = part})};
   sum.post.insert(sum.post.end(), p.post.begin(), p.post.end());
   std::array order{0, 1, 2, 3, 4};
   std::ranges::sort(order, std::greater<>(), [&](int d) { return p.y.shape[d] == 1 ? ~u64{0} : p.y.strides[d]; });
@@ -83,9 +90,11 @@ Program plan_split(const ConvProblem& p, int splits, const ConvPlanner& plan) {
 
   Program finish = plan_elementwise(sum);
   finish.rebind([=, steps = p.post.size()](const Arguments& arguments, Operands& operands) {
-    std::ranges::copy(arguments.operands.subspan(ConvProblem::kFirstOther, steps), operands.begin() + ElementwiseProblem::kFirstOther + splits - 1);
+    std::ranges::copy(arguments.operands.subspan(ConvProblem::kFirstOther, steps),
+                      operands.begin() + ElementwiseProblem::kFirstOther + splits - 1);
     for (int i = 0; i < splits; ++i) {
-      operands[i == 0 ? ElementwiseProblem::kX : ElementwiseProblem::kFirstOther + i - 1] = arguments.workspace + offset + i * part_bytes;
+      operands[i == 0 ? ElementwiseProblem::kX : ElementwiseProblem::kFirstOther + i - 1] =
+          arguments.workspace + offset + i * part_bytes;
     }
   });
   program.launches.push_back(std::move(finish.launches.front()));

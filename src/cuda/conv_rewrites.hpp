@@ -9,13 +9,13 @@ namespace fusium::cuda {
 
 using ConvPlanner = std::function<Program(const ConvProblem&)>;
 
-/// Whether a linear layer should trade its operands, and compute y^T = W x^T: the operand in the weight's place may have
-/// to be packed, and that should be the small one.
+/// Whether a linear layer should trade its operands, and compute y^T = W x^T: the operand in the weight's place may
+/// have to be packed, and that should be the small one.
 bool should_trade_operands(const ConvProblem& problem);
 Program plan_traded(const ConvProblem& problem, const ConvPlanner& plan);
 
-/// The most parts that the sum over the channels can be cut into, a power of two. It is 1 unless the output is too small
-/// to occupy the GPU.
+/// The most parts that the sum over the channels can be cut into, a power of two. It is 1 unless the output is too
+/// small to occupy the GPU.
 int most_splits(const ConvProblem& problem, int multiprocessors);
 /// The grouped convolution whose groups are the parts of the sum, in f32.
 ConvProblem split_problem(const ConvProblem& problem, int splits);

@@ -20,12 +20,15 @@ Program plan_elementwise(const ElementwiseProblem& p) {
   g.blocks_in_row = static_cast<int>(ceil_div(runs, 1 << g.lanes_log2));
   for (int d = 1; d < 4; ++d) g.sizes[d - 1] = static_cast<int>(p.y.shape[d]);
 
-  const auto access_of = [](const TensorDesc& tensor) { return runs_aligned(tensor, 4, 16) ? Access::vectors : Access::elements; };
+  const auto access_of = [](const TensorDesc& tensor) {
+    return runs_aligned(tensor, 4, 16) ? Access::vectors : Access::elements;
+  };
   Program program;
   program.add({.name = "elementwise",
-               .type = fmt::format("Elementwise<{}, {}, {}, {}, {}>", to_string(p.x.dtype), to_source(access_of(p.x)), to_string(p.y.dtype),
-                                   to_source(access_of(p.y)), chain_type(p.post, access_of))},
-              {.blocks = ceil_div(g.rows, kElementwiseThreads >> g.lanes_log2) * g.blocks_in_row.value, .threads = kElementwiseThreads},
+               .type = fmt::format("Elementwise<{}, {}, {}, {}, {}>", to_string(p.x.dtype), to_source(access_of(p.x)),
+                                   to_string(p.y.dtype), to_source(access_of(p.y)), chain_type(p.post, access_of))},
+              {.blocks = ceil_div(g.rows, kElementwiseThreads >> g.lanes_log2) * g.blocks_in_row.value,
+               .threads = kElementwiseThreads},
               [g, chain = ChainBinder(p.post, p.y.dtype)](const Arguments& arguments) {
                 ElementwiseParams<HostChain> params;
                 params.geometry = g;

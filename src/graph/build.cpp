@@ -17,7 +17,8 @@ std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
   for (const auto& value : graph.values) {
     if (value->role == Role::intermediate) continue;
     if (value->constant && value->constant->device() != plan.device) {
-      invalid("constant '{}' is on {}; expected {}, the plan's device", value->name, value->constant->device().name(), plan.device.name());
+      invalid("constant '{}' is on {}; expected {}, the plan's device", value->name, value->constant->device().name(),
+              plan.device.name());
     }
     port_of[value->index] = static_cast<int>(plan.ports.size());
     plan.ports.push_back({.value = value,
@@ -33,7 +34,8 @@ std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
 }
 
 /// Gives every operand and every step's scratch its place.
-void place_memory(const GraphState& graph, const std::vector<Call>& calls, const std::vector<int>& port_of, PlanState& plan) {
+void place_memory(const GraphState& graph, const std::vector<Call>& calls, const std::vector<int>& port_of,
+                  PlanState& plan) {
   const std::size_t values = graph.values.size();
   const auto steps = static_cast<int>(calls.size());
 

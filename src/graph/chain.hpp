@@ -47,8 +47,8 @@ class ChainNode : public Node {
   std::vector<Link> links;
 };
 
-/// The tensors that a tail walks through side by side: a first one, the result, and each link's operand. Those that are not
-/// there are broadcast scalars, so that whatever is done to the dimensions can be done to all.
+/// The tensors that a tail walks through side by side: a first one, the result, and each link's operand. Those that are
+/// not there are broadcast scalars, so that whatever is done to the dimensions can be done to all.
 class TailOperands {
  public:
   TailOperands(const Value& first, const TensorDesc& first_desc, const Tail& tail);
@@ -57,7 +57,8 @@ class TailOperands {
 
   [[nodiscard]] PostChain chain() const;
   /// Appends a call for each turn of the loop, which was made from `descs`. `extra` operands come after the result.
-  void emit(const Problem& problem, const OuterLoop& loop, std::span<const OperandRef> extra, std::vector<Call>& calls) const;
+  void emit(const Problem& problem, const OuterLoop& loop, std::span<const OperandRef> extra,
+            std::vector<Call>& calls) const;
 
  private:
   const Tail& tail_;

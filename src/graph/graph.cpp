@@ -77,8 +77,8 @@ detail::Link Graph::link(std::string_view node, const PostOp& post) const {
   return detail::make_link(node, post, post.other ? &own(*post.other) : nullptr);
 }
 
-detail::WeightedInputs Graph::weighted(std::string_view node, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
-                                       const std::vector<PostOp>& post) const {
+detail::WeightedInputs Graph::weighted(std::string_view node, const Tensor& x, const Tensor& weight,
+                                       const std::optional<Tensor>& bias, const std::vector<PostOp>& post) const {
   detail::WeightedInputs inputs{.x = own(x), .weight = own(weight), .bias = bias ? &own(*bias) : nullptr, .post = {}};
   for (const PostOp& op : post) inputs.post.push_back(link(node, op));
   return inputs;
@@ -102,8 +102,12 @@ Tensor Graph::binary(Op op, const Tensor& x, const Tensor& other, double alpha) 
   return handle(detail::add_elementwise(*state_, own(x), link("binary", {op, other, alpha})));
 }
 
-Tensor Graph::reshape(const Tensor& x, const Dims& shape) { return handle(detail::add_reshape(*state_, own(x), shape)); }
-Tensor Graph::permute(const Tensor& x, const Dims& order) { return handle(detail::add_permute(*state_, own(x), order)); }
+Tensor Graph::reshape(const Tensor& x, const Dims& shape) {
+  return handle(detail::add_reshape(*state_, own(x), shape));
+}
+Tensor Graph::permute(const Tensor& x, const Dims& order) {
+  return handle(detail::add_permute(*state_, own(x), order));
+}
 
 Tensor Graph::slice(const Tensor& x, int dimension, i64 begin, i64 end, i64 step) {
   return handle(detail::add_slice(*state_, own(x), dimension, begin, end, step));
@@ -111,13 +115,15 @@ Tensor Graph::slice(const Tensor& x, int dimension, i64 begin, i64 end, i64 step
 
 void Graph::output(const Tensor& tensor) {
   TensorDesc desc = tensor.desc();
-  if (own(tensor).locate().value != &own(tensor)) desc = {desc.dtype, desc.shape};  // A view is copied out contiguously.
+  if (own(tensor).locate().value != &own(tensor))
+    desc = {desc.dtype, desc.shape};  // A view is copied out contiguously.
   output(tensor, desc);
 }
 
 void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
   Value& value = own(tensor);
-  if (value.role == Role::input || value.role == Role::constant) invalid("'{}' is an input; expected the result of a node as an output", value.name);
+  if (value.role == Role::input || value.role == Role::constant)
+    invalid("'{}' is an input; expected the result of a node as an output", value.name);
   validate_desc(value.name, desc);
   if (desc.shape != value.desc.shape) {
     invalid("output '{}' is given shape {}; expected {}", value.name, to_string(desc.shape),
@@ -128,7 +134,8 @@ void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
             to_string(desc.strides));
   }
   if (value.fixed_layout && desc != value.desc) {
-    invalid("output '{}' is given a description of its own after a view was taken of it; mark it as an output first", value.name);
+    invalid("output '{}' is given a description of its own after a view was taken of it; mark it as an output first",
+            value.name);
   }
   if (desc.dtype != value.desc.dtype) {
     const auto reads = [&](const auto& node) { return std::ranges::count(node->inputs, &value) > 0; };

@@ -11,7 +11,8 @@ namespace {
 
 /// What the outputs depend on, and who reads it.
 struct Uses {
-  explicit Uses(const GraphState& graph) : needed(graph.values.size()), reads(graph.values.size()), reader(graph.values.size()) {
+  explicit Uses(const GraphState& graph)
+      : needed(graph.values.size()), reads(graph.values.size()), reader(graph.values.size()) {
     for (const auto& value : graph.values) needed[value->index] = value->role == Role::output;
     if (std::ranges::count(needed, true) == 0) invalid("the graph has no output; mark one with output()");
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
@@ -30,7 +31,8 @@ struct Uses {
 
   /// The node that alone reads `value`, if nothing else needs it in memory.
   [[nodiscard]] const ChainNode* sole_reader(const Value& value) const {
-    return value.role != Role::output && reads[value.index] == 1 ? dynamic_cast<const ChainNode*>(reader[value.index]) : nullptr;
+    return value.role != Role::output && reads[value.index] == 1 ? dynamic_cast<const ChainNode*>(reader[value.index])
+                                                                 : nullptr;
   }
 
   Needed needed;

@@ -8,8 +8,8 @@
 
 namespace fusium::detail {
 
-/// Engines take a fixed number of dimensions. This merges leading dimensions as far as the strides of all operands allow,
-/// and leaves any that are still too many to a loop of calls.
+/// Engines take a fixed number of dimensions. This merges leading dimensions as far as the strides of all operands
+/// allow, and leaves any that are still too many to a loop of calls.
 class OuterLoop {
  public:
   /// The `operands` agree in their first `dimensions` sizes, none of which is zero. Each is rewritten to have `kept`

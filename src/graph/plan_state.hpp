@@ -9,7 +9,8 @@
 
 namespace fusium::detail {
 
-/// A tensor that the caller binds, or a constant. What `execute` checks is copied, since the graph may change after `build`.
+/// A tensor that the caller binds, or a constant. What `execute` checks is copied, since the graph may change after
+/// `build`.
 struct Port {
   std::shared_ptr<const Value> value;
   std::size_t bytes = 0;

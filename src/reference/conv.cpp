@@ -21,8 +21,10 @@ double convolve(const ConvProblem& p, const Arguments& arguments, const Index& o
   double sum = 0;
   for (i64 tap = 0; tap < p.taps(); ++tap) {
     Index x{output[0], 0, 0, 0, group * p.in_channels()};
-    const Index w{group, output[4] % p.out_channels(), tap / p.axes[2].taps / p.axes[1].taps, tap / p.axes[2].taps % p.axes[1].taps, tap % p.axes[2].taps};
-    for (int axis = 0; axis < 3; ++axis) x[1 + axis] = input_of(p.axes[axis], p.transposed, output[1 + axis], w[2 + axis]);
+    const Index w{group, output[4] % p.out_channels(), tap / p.axes[2].taps / p.axes[1].taps,
+                  tap / p.axes[2].taps % p.axes[1].taps, tap % p.axes[2].taps};
+    for (int axis = 0; axis < 3; ++axis)
+      x[1 + axis] = input_of(p.axes[axis], p.transposed, output[1 + axis], w[2 + axis]);
     if (x[1] < 0 || x[2] < 0 || x[3] < 0) continue;
     const i64 x_start = offset_of(p.x, x);
     const i64 w_start = offset_of(p.weight, w);

@@ -15,7 +15,7 @@ using Index = std::array<i64, 6>;
 i64 offset_of(const TensorDesc& desc, const Index& index);
 
 /// Sets each element of the five-dimensional y to post(value_at(its index)).
-void for_each_output(const TensorDesc& y, std::byte* data, const PostChain& post, std::span<std::byte* const> others, int threads,
-                     const std::function<double(const Index&)>& value_at);
+void for_each_output(const TensorDesc& y, std::byte* data, const PostChain& post, std::span<std::byte* const> others,
+                     int threads, const std::function<double(const Index&)>& value_at);
 
 }  // namespace fusium::reference

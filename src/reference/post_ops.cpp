@@ -19,7 +19,8 @@ double evaluate(PostKind kind, double x, double a, double b) {
     case PostKind::relu: return larger(x, 0);
     case PostKind::leaky_relu: return x < 0 ? a * x : x;
     case PostKind::gelu: return x * std::erfc(-x / std::numbers::sqrt2) / 2;
-    case PostKind::gelu_tanh: return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+    case PostKind::gelu_tanh:
+      return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
     case PostKind::silu: return x / (1 + std::exp(-x));
     case PostKind::sigmoid: return 1 / (1 + std::exp(-x));
     case PostKind::tanh: return std::tanh(x);
@@ -53,8 +54,8 @@ i64 offset_of(const TensorDesc& desc, const Index& index) {
   return offset;
 }
 
-void for_each_output(const TensorDesc& y, std::byte* data, const PostChain& post, std::span<std::byte* const> others, int threads,
-                     const std::function<double(const Index&)>& value_at) {
+void for_each_output(const TensorDesc& y, std::byte* data, const PostChain& post, std::span<std::byte* const> others,
+                     int threads, const std::function<double(const Index&)>& value_at) {
   parallel_for(y.elements() / y.shape[4], threads, [&](i64 row, int) {
     Index index{};
     for (int d = 3; d >= 0; row /= y.shape[d--]) index[d] = row % y.shape[d];
@@ -76,8 +77,9 @@ void for_each_output(const TensorDesc& y, std::byte* data, const PostChain& post
 
 void run(const ElementwiseProblem& p, const Arguments& arguments, int threads) {
   using enum ElementwiseProblem::Operand;
-  for_each_output(p.y, arguments.operands[kY], p.post, arguments.operands.subspan(kFirstOther), threads,
-                  [&](const Index& index) { return load_element(arguments.operands[kX], p.x.dtype, offset_of(p.x, index)); });
+  for_each_output(
+      p.y, arguments.operands[kY], p.post, arguments.operands.subspan(kFirstOther), threads,
+      [&](const Index& index) { return load_element(arguments.operands[kX], p.x.dtype, offset_of(p.x, index)); });
 }
 
 }  // namespace fusium::reference

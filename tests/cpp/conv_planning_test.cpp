@@ -65,8 +65,15 @@ TEST(ConvForm, ReadsWhatTheDefinitionDoes) {
   for (int i = 0; i < 2 * 5 * 4 * 3 * 4; ++i) {
     const bool transposed = i % 2 == 1;
     const i64 stride = i / 10 % 4 + 1;
-    const ConvCase c{.name = "", .in = 1, .size = {14}, .kernel = i / 2 % 5 + 1,
-                     .options = {.stride = stride, .padding = i / 120, .dilation = i / 40 % 3 + 1, .transposed = transposed, .output_padding = transposed ? stride - 1 : 0}};
+    const ConvCase c{.name = "",
+                     .in = 1,
+                     .size = {14},
+                     .kernel = i / 2 % 5 + 1,
+                     .options = {.stride = stride,
+                                 .padding = i / 120,
+                                 .dilation = i / 40 % 3 + 1,
+                                 .transposed = transposed,
+                                 .output_padding = transposed ? stride - 1 : 0}};
     const ConvProblem p = problem_of(c);
     ASSERT_EQ(reads_of_form(cuda::make_form(p)), reads_by_definition(p.axes[2], p.transposed)) << i;
   }
@@ -77,17 +84,28 @@ TEST(ConvPlanning, AnyShapeFitsTheGpuAndNeedsNoUnfoldedInput) {
   const auto pick = [&](std::initializer_list<i64> values) { return values.begin()[random() % values.size()]; };
   for (int i = 0; i < 3000; ++i) {
     const i64 groups = pick({1, 1, 1, 2, 32});
-    ConvCase c{.name = "", .batch = pick({1, 3, 128}), .in = groups * pick({1, 3, 16, 40, 64, 320}), .out = groups * pick({1, 3, 16, 96, 512}),
-               .kernel = pick({1, 2, 3, 7, 16}), .layout = static_cast<Channels>(pick({0, 1, 3})), .dtype = static_cast<DType>(pick({0, 2}))};
-    for (i64 d = pick({0, 1, 2, 2, 3}); d > 0; --d) c.size.push_back(c.size.empty() ? pick({1, 7, 56, 300, 5000}) : pick({1, 7, 28}));
+    ConvCase c{.name = "",
+               .batch = pick({1, 3, 128}),
+               .in = groups * pick({1, 3, 16, 40, 64, 320}),
+               .out = groups * pick({1, 3, 16, 96, 512}),
+               .kernel = pick({1, 2, 3, 7, 16}),
+               .layout = static_cast<Channels>(pick({0, 1, 3})),
+               .dtype = static_cast<DType>(pick({0, 2}))};
+    for (i64 d = pick({0, 1, 2, 2, 3}); d > 0; --d)
+      c.size.push_back(c.size.empty() ? pick({1, 7, 56, 300, 5000}) : pick({1, 7, 28}));
     const i64 dilation = pick({1, 1, 1, 3});
-    if (!c.size.empty()) c.options = {.stride = pick({1, 1, 2, 8}), .padding = c.kernel[0] / 2 * dilation, .dilation = dilation, .groups = groups};
+    if (!c.size.empty())
+      c.options = {
+          .stride = pick({1, 1, 2, 8}), .padding = c.kernel[0] / 2 * dilation, .dilation = dilation, .groups = groups};
     const ConvProblem p = problem_of(c);
-    for (const auto& [engine, gpu] : {std::pair(&cuda::sm90_engine(), cuda::kH100), {&cuda::sm80_engine(), cuda::kA10}}) {
+    for (const auto& [engine, gpu] :
+         {std::pair(&cuda::sm90_engine(), cuda::kH100), {&cuda::sm80_engine(), cuda::kA10}}) {
       if (engine->check(p, gpu)) continue;
       const cuda::Program program = engine->plan(p, gpu);
       for (const cuda::Launch& launch : program.launches) {
-        ASSERT_TRUE(launch.grid.blocks > 0 && launch.grid.shared_bytes <= gpu.shared_bytes && launch.grid.threads >= 128) << i << ": " << launch.kernel.type;
+        ASSERT_TRUE(launch.grid.blocks > 0 && launch.grid.shared_bytes <= gpu.shared_bytes &&
+                    launch.grid.threads >= 128)
+            << i << ": " << launch.kernel.type;
       }
       if (c.in >= 16 * groups) {
         ASSERT_LE(program.workspace_size, 2 * (p.x.bytes() + 2 * p.weight.bytes()) + (40U << 20)) << i;

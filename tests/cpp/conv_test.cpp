@@ -14,20 +14,25 @@
 namespace fusium::test {
 namespace {
 
-double to_tf32(const Dims&, double x) { return std::bit_cast<float>((std::bit_cast<u32>(static_cast<float>(x)) + 0x1000) & 0xffffe000); }
+double to_tf32(const Dims&, double x) {
+  return std::bit_cast<float>((std::bit_cast<u32>(static_cast<float>(x)) + 0x1000) & 0xffffe000);
+}
 
 void fill_operands(const ConvCase& c, HostTensor& x, HostTensor& weight) {
   const i64 depth = greater(weight.desc().elements() / c.out, 1);
   x.fill_normal(1);
   weight.fill_normal(2, 2 / std::sqrt(static_cast<double>(depth)));
-  const auto power = [&](const Dims& i) { return std::pow(10, 36.0 * static_cast<double>(i[1]) / static_cast<double>(c.in - 1) - 18); };
+  const auto power = [&](const Dims& i) {
+    return std::pow(10, 36.0 * static_cast<double>(i[1]) / static_cast<double>(c.in - 1) - 18);
+  };
   const auto in_the_middle = [&](const Dims& index) {
     return std::ranges::equal(index, x.desc().shape, [](i64 i, i64 size) { return i == size / 2; });
   };
   switch (c.values) {
     case Values::normal: break;
     case Values::positive:
-      for (HostTensor* tensor : {&x, &weight}) tensor->transform([](const Dims&, double value) { return std::abs(value); });
+      for (HostTensor* tensor : {&x, &weight})
+        tensor->transform([](const Dims&, double value) { return std::abs(value); });
       break;
     case Values::wide_range:
       x.transform([&](const Dims& i, double value) { return value * power(i); });
@@ -72,10 +77,12 @@ class Conv : public testing::TestWithParam<ConvCase> {
  private:
   using Tensors = std::deque<HostTensor>;
 
-  /// Runs the fused graph. `inputs` are those of the stepwise one, among which is what `accumulate` finds in the output.
+  /// Runs the fused graph. `inputs` are those of the stepwise one, among which is what `accumulate` finds in the
+  /// output.
   std::optional<std::vector<double>> evaluate(const ConvCase& c, Tensors& inputs, const Target& target) const {
     const Buffer weight = upload(target.device, inputs[1]);
-    const Constant constant(c.weight(), target.device, static_cast<const std::byte*>(weight.data()) + inputs[1].start());
+    const Constant constant(c.weight(), target.device,
+                            static_cast<const std::byte*>(weight.data()) + inputs[1].start());
     const ConvGraph fused(c, c.constant ? &constant : nullptr);
     HostTensor y(fused.outputs.back().desc());
     HostBindings bindings;

@@ -13,8 +13,11 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 struct OpGraph {
-  OpGraph(Op op, const TensorDesc& x_desc, const TensorDesc& other_desc) : x(graph.input("x", x_desc)), other(graph.input("other", other_desc)) {
-    y = op >= Op::add ? graph.binary(op, x, other, -1.5) : op == Op::linear ? graph.unary(op, x, 3, -2) : graph.unary(op, x);
+  OpGraph(Op op, const TensorDesc& x_desc, const TensorDesc& other_desc)
+      : x(graph.input("x", x_desc)), other(graph.input("other", other_desc)) {
+    y = op >= Op::add      ? graph.binary(op, x, other, -1.5)
+        : op == Op::linear ? graph.unary(op, x, 3, -2)
+                           : graph.unary(op, x);
     graph.output(y);
   }
 
@@ -84,7 +87,8 @@ TEST_P(Elementwise, OnGpu) {
 }
 
 TEST_P(Elementwise, KernelsCompileCleanly) {
-  for (const DType dtype : {DType::f16, DType::f32}) expect_clean_kernels(OpGraph(GetParam(), {dtype, {999}}, {dtype, {999}}).graph);
+  for (const DType dtype : {DType::f16, DType::f32})
+    expect_clean_kernels(OpGraph(GetParam(), {dtype, {999}}, {dtype, {999}}).graph);
 }
 
 std::vector<Op> all_ops() {
@@ -93,7 +97,8 @@ std::vector<Op> all_ops() {
   return ops;
 }
 
-INSTANTIATE_TEST_SUITE_P(Ops, Elementwise, testing::ValuesIn(all_ops()), [](const auto& op) { return std::string(to_string(op.param)); });
+INSTANTIATE_TEST_SUITE_P(Ops, Elementwise, testing::ValuesIn(all_ops()),
+                         [](const auto& op) { return std::string(to_string(op.param)); });
 
 void check_layouts(const Target& target) {
   const std::vector<std::pair<TensorDesc, TensorDesc>> pairs{

@@ -59,13 +59,15 @@ TEST_F(Fusion, TakesElementwiseNodesIntoTheirProducerFromEitherSide) {
 TEST_F(Fusion, WaitsForAnOperandThatIsMadeLater) {
   const Tensor first = graph.linear(x, w, {.name = "first"});
   const Tensor second = graph.unary(Op::tanh, graph.linear(x, w, {.name = "second"}));
-  expect_values(graph.binary(Op::mul, first, second), [&](const Dims& i) { return product(i[0], i[1]) * std::tanh(product(i[0], i[1])); });
+  expect_values(graph.binary(Op::mul, first, second),
+                [&](const Dims& i) { return product(i[0], i[1]) * std::tanh(product(i[0], i[1])); });
   EXPECT_EQ(steps_of(graph), (Names{"second + tanh_2", "first + mul_3"}));
 }
 
 TEST_F(Fusion, LeavesAValueThatIsReadTwice) {
   const Tensor h = graph.linear(x, w);
-  expect_values(graph.binary(Op::add, graph.unary(Op::relu, h), h), [&](const Dims& i) { return std::max(product(i[0], i[1]), 0.0) + product(i[0], i[1]); });
+  expect_values(graph.binary(Op::add, graph.unary(Op::relu, h), h),
+                [&](const Dims& i) { return std::max(product(i[0], i[1]), 0.0) + product(i[0], i[1]); });
   EXPECT_EQ(steps_of(graph), (Names{"linear", "relu_1 + add_2"}));
 }
 
@@ -73,7 +75,8 @@ TEST_F(Fusion, LeavesAValueThatIsAnOutputOrIsBroadcast) {
   const Tensor h = graph.linear(x, w);
   graph.output(h);
   graph.output(graph.unary(Op::relu, h));
-  graph.output(graph.binary(Op::add, graph.linear(x, w), graph.reshape(x, {6, 1, 8})));
+  const Tensor again = graph.linear(x, w);
+  graph.output(graph.binary(Op::add, again, graph.reshape(x, {6, 1, 8})));
   EXPECT_EQ(steps_of(graph), (Names{"linear", "relu_1", "linear_2", "add_4"}));
 }
 
@@ -87,22 +90,26 @@ TEST_F(Fusion, CutsAChainThatIsTooLong) {
 TEST_F(Fusion, ViewsCostNothing) {
   const Tensor view = graph.slice(graph.permute(graph.reshape(graph.linear(x, w), {3, -1, 4}), {2, 0, 1}), -1, 1, 4, 2);
   EXPECT_EQ(view.desc().shape, (Dims{4, 3, 2}));
-  expect_values(graph.unary(Op::abs, view), [&](const Dims& i) { return std::abs(product(2 * i[1] + i[2], 4 + i[0])); });
+  expect_values(graph.unary(Op::abs, view),
+                [&](const Dims& i) { return std::abs(product(2 * i[1] + i[2], 4 + i[0])); });
   EXPECT_EQ(steps_of(graph), (Names{"linear", "abs_4"}));
 }
 
 TEST_F(Fusion, AReshapeCopiesWhereStridesCannotDoIt) {
-  expect_values(graph.unary(Op::abs, graph.reshape(graph.permute(x, {1, 0}), {48})), [&](const Dims& i) { return std::abs(x_data.at({i[0] % 6, i[0] / 6})); });
+  expect_values(graph.unary(Op::abs, graph.reshape(graph.permute(x, {1, 0}), {48})),
+                [&](const Dims& i) { return std::abs(x_data.at({i[0] % 6, i[0] / 6})); });
   EXPECT_EQ(steps_of(graph), (Names{"copy_1", "abs_3"}));
 }
 
 TEST_F(Fusion, AViewThatIsAnOutputIsCopiedOut) {
-  expect_values(graph.slice(graph.permute(x, {1, 0}), 0, 3, 8), [&](const Dims& i) { return x_data.at({i[1], i[0] + 3}); });
+  expect_values(graph.slice(graph.permute(x, {1, 0}), 0, 3, 8),
+                [&](const Dims& i) { return x_data.at({i[1], i[0] + 3}); });
 }
 
 TEST_F(Fusion, LinearTakesAnyRankAndViewsOfItsWeight) {
   const Tensor rows = graph.permute(graph.reshape(x, {2, 3, 8}), {1, 0, 2});
-  expect_values(graph.linear(rows, graph.slice(w, 0, 1, 8, 3)), [&](const Dims& i) { return product(3 * i[1] + i[0], 1 + 3 * i[2]); });
+  expect_values(graph.linear(rows, graph.slice(w, 0, 1, 8, 3)),
+                [&](const Dims& i) { return product(3 * i[1] + i[0], 1 + 3 * i[2]); });
 }
 
 TEST_F(Fusion, RefusesBadViewsAndOperations) {
@@ -114,9 +121,11 @@ TEST_F(Fusion, RefusesBadViewsAndOperations) {
   EXPECT_TRUE(throws([&] { graph.unary(Op::add, x); }, kInvalid, {"add is given no tensor"}));
   EXPECT_TRUE(throws([&] { graph.unary(Op::relu, x, 1); }, kInvalid, {"relu", "at most 0"}));
   EXPECT_TRUE(throws([&] { graph.unary(Op::hardtanh, x, 2); }, kInvalid, {"lower bound is 2"}));
-  EXPECT_TRUE(throws([&] { graph.binary(Op::add, x, graph.input("d", {DType::f64, {8}})); }, kInvalid, {"f64 throughout"}));
+  EXPECT_TRUE(
+      throws([&] { graph.binary(Op::add, x, graph.input("d", {DType::f64, {8}})); }, kInvalid, {"f64 throughout"}));
   EXPECT_TRUE(throws([] { op_named("selu"); }, kInvalid, {"'selu'", "relu, leaky_relu"}));
-  EXPECT_TRUE(throws([&] { graph.linear(x, w, {.post = std::vector<PostOp>(33, Op::relu)}); }, ErrorCode::unsupported, {"33", "32"}));
+  EXPECT_TRUE(throws([&] { graph.linear(x, w, {.post = std::vector<PostOp>(33, Op::relu)}); }, ErrorCode::unsupported,
+                     {"33", "32"}));
 
   const Tensor h = graph.linear(x, w, {.post = {Op::accumulate}});
   graph.output(graph.reshape(h, {48}));
@@ -127,10 +136,17 @@ TEST_F(Fusion, RefusesBadViewsAndOperations) {
 TEST(ConvNode, InfersShapesAndFollowsTheInputsLayout) {
   Graph graph;
   const Tensor x = graph.input("x", f32({2, 6, 9, 10}, Layout::channels_last));
-  EXPECT_EQ(graph.conv(x, graph.input("w", f32({4, 3, 3, 3})), {.stride = {2, 1}, .padding = 1, .padding_after = 0, .groups = 2}).desc(),
+  EXPECT_EQ(graph
+                .conv(x, graph.input("w", f32({4, 3, 3, 3})),
+                      {.stride = {2, 1}, .padding = 1, .padding_after = 0, .groups = 2})
+                .desc(),
             f32({2, 4, 4, 9}, Layout::channels_last));
   const Tensor line = graph.input("line", f32({6, 5}));
-  EXPECT_EQ(graph.conv(line, graph.input("t", f32({6, 2, 4})), {.stride = 3, .padding = 1, .transposed = true, .output_padding = 2}).desc(), f32({2, 16}));
+  EXPECT_EQ(graph
+                .conv(line, graph.input("t", f32({6, 2, 4})),
+                      {.stride = 3, .padding = 1, .transposed = true, .output_padding = 2})
+                .desc(),
+            f32({2, 16}));
 }
 
 TEST(ConvNode, ErrorsNameTheArgumentAndBothSizes) {
@@ -151,11 +167,13 @@ TEST(ConvNode, ErrorsNameTheArgumentAndBothSizes) {
   EXPECT_TRUE(refuses(good, {.stride = {1, 1, 1}}, {"stride is (1, 1, 1)", "or 2"}));
   EXPECT_TRUE(refuses(good, {.dilation = 0}, {"dilation is 0"}));
   EXPECT_TRUE(refuses(good, {.groups = 0}, {"groups is 0"}));
-  EXPECT_TRUE(refuses({6, 4, 3, 3}, {.stride = 2, .transposed = true, .output_padding = 2}, {"output_padding is 2", "less than 2"}));
+  EXPECT_TRUE(refuses({6, 4, 3, 3}, {.stride = 2, .transposed = true, .output_padding = 2},
+                      {"output_padding is 2", "less than 2"}));
   EXPECT_TRUE(refuses({6, 4, 3, 3}, {.padding = 5, .transposed = true}, {"removes 10", "less than 10"}));
   EXPECT_TRUE(refuses(good, {.post = {{Op::add, x}}}, {"'x' (1, 6, 8, 8)", "(1, 4, 6, 6)"}));
   EXPECT_TRUE(throws([&] { graph.linear(x, graph.input("w", f32({4, 7}))); }, kInvalid, {"K = 7", "expected 8"}));
-  EXPECT_TRUE(throws([&] { graph.linear(x, graph.input("w", {DType::f16, {4, 8}})); }, kInvalid, {"'w' is f16", "expected f32"}));
+  EXPECT_TRUE(throws([&] { graph.linear(x, graph.input("w", {DType::f16, {4, 8}})); }, kInvalid,
+                     {"'w' is f16", "expected f32"}));
 }
 
 void check_packed_once(const Device& device) {

@@ -104,7 +104,12 @@ def test_a_transposed_dilated_line(device):
 def test_two_sided_padding_on_numpy_arrays():
     x, weight = torch.randn(4, 9, 8), torch.randn(6, 4, 3, 2)
     y = fusium.conv(x.numpy(), fusium.constant(weight.numpy()), padding=[(2, 0), 1], stride=np.int64(2), post=["relu"])
-    assert_accurate(torch.from_numpy(y), lambda a, b: functional.conv2d(functional.pad(a, (1, 1, 2, 0)), b, stride=2).relu(), x, weight)
+    assert_accurate(
+        torch.from_numpy(y),
+        lambda a, b: functional.conv2d(functional.pad(a, (1, 1, 2, 0)), b, stride=2).relu(),
+        x,
+        weight,
+    )
 
 
 def test_accumulate_adds_to_out_and_with_zero_does_not_read_it(device):

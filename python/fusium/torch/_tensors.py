@@ -13,7 +13,6 @@ from fusium._options import Geometry, PostOps
 from fusium.torch import _operators
 from fusium.torch._host import TORCH, TorchHost
 
-
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

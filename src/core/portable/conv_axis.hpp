@@ -15,7 +15,9 @@ struct ConvAxis {
 
   /// The input that `tap` reads for output `position`; outside [0, in) it is padding. In a transposed convolution it is
   /// the output that `tap` adds input `position` to.
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int source(int position, int tap) const { return position * stride - before + tap * dilation; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int source(int position, int tap) const {
+    return position * stride - before + tap * dilation;
+  }
 
   /// The input that `tap` of a transposed convolution adds to output `position`, or a negative number.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int transposed_source(int position, int tap) const {
@@ -24,10 +26,16 @@ struct ConvAxis {
   }
 
   /// How many inputs lie between the first and the last that `outputs` neighbours read, both included.
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int span(int outputs) const { return (outputs - 1) * stride + (taps - 1) * dilation + 1; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int span(int outputs) const {
+    return (outputs - 1) * stride + (taps - 1) * dilation + 1;
+  }
 
-  [[nodiscard]] FUSIUM_PORTABLE constexpr bool has(int input) const { return static_cast<u32>(input) < static_cast<u32>(in); }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr bool pointwise() const { return taps == 1 && stride == 1 && before == 0 && in == out; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr bool has(int input) const {
+    return static_cast<u32>(input) < static_cast<u32>(in);
+  }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr bool pointwise() const {
+    return taps == 1 && stride == 1 && before == 0 && in == out;
+  }
 };
 
 }  // namespace fusium

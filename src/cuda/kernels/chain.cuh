@@ -48,7 +48,8 @@ struct Chain {
   /// Applies the steps to values that are on their way to an Out. The `site` knows which elements they are: its
   /// load<T, Access>(tensor, values) reads the same ones of an operand.
   template <class Out, int kCount, class Site>
-  static FUSIUM_DEVICE void apply([[maybe_unused]] Accumulator<Out> (&x)[kCount], [[maybe_unused]] const Params& p, [[maybe_unused]] const Site& site) {
+  static FUSIUM_DEVICE void apply([[maybe_unused]] Accumulator<Out> (&x)[kCount], [[maybe_unused]] const Params& p,
+                                  [[maybe_unused]] const Site& site) {
     [[maybe_unused]] int step = 0;
     (Steps::template apply<Out>(x, p.steps[step++], site), ...);
   }

@@ -21,13 +21,14 @@ struct TensorRef {
 
 /// How a kernel may read or write a tensor of the output's shape.
 enum class Access : u8 {
-  elements,  ///< Any strides.
-  channel,   ///< It is the same for every pixel, as a bias is.
+  elements,       ///< Any strides.
+  channel,        ///< It is the same for every pixel, as a bias is.
   channel_pairs,  ///< The same, and contiguous and aligned to pairs.
-  vectors,   ///< The last dimension is contiguous, and aligned to 16 bytes.
-  shifted,   ///< A 16-bit output whose last dimension is contiguous, but not aligned.
-  pixel_pairs,  ///< Contiguous along the width and aligned to pairs; not f64, and channels under 2^31 bytes apart.
-  phase_pairs,  ///< Contiguous and aligned likewise, where neighbouring columns of a product are neighbours along the width.
+  vectors,        ///< The last dimension is contiguous, and aligned to 16 bytes.
+  shifted,        ///< A 16-bit output whose last dimension is contiguous, but not aligned.
+  pixel_pairs,    ///< Contiguous along the width and aligned to pairs; not f64, and channels under 2^31 bytes apart.
+  phase_pairs,    ///< Contiguous and aligned likewise, where neighbouring columns of a product are neighbours along the
+                  ///< width.
   // Through shared memory and TMA:
   slab_channels_last,
   slab_channels_first,
@@ -43,7 +44,8 @@ struct StepParams {
   };  ///< The parameters a and b, in the precision of the sums.
 };
 
-/// It ends a kernel's parameters: the host fills in the longest chain, and a kernel receives only as much as it declares.
+/// It ends a kernel's parameters: the host fills in the longest chain, and a kernel receives only as much as it
+/// declares.
 template <int kSteps>
 struct ChainParams {
   StepParams steps[kSteps + (kSteps == 0 ? 1 : 0)];

@@ -26,7 +26,8 @@ struct OutputBlock {
 
   /// Whether the element `column` of the block exists in a row.
   FUSIUM_DEVICE bool has(const Row& row, int column) const {
-    return row.exists && column < columns && (kInner == 1 || static_cast<u32>(row.pixel.at[3] + column % kInner) < static_cast<u32>(width));
+    return row.exists && column < columns &&
+           (kInner == 1 || static_cast<u32>(row.pixel.at[3] + column % kInner) < static_cast<u32>(width));
   }
 
   template <class T>
@@ -40,14 +41,16 @@ struct OutputBlock {
       const T* source = static_cast<const T*>(tensor.data) + (channel + lane_column() / kInner) * tensor.strides[4];
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const auto element = Packet<T, 1>::load(source + column_of(i) / kInner * tensor.strides[4], column_of(i) + lane_column() < columns);
+        const auto element = Packet<T, 1>::load(source + column_of(i) / kInner * tensor.strides[4],
+                                                column_of(i) + lane_column() < columns);
         values[i] = half_of(i) != 0 ? values[i - 2] : kInner > 1 && i % 2 != 0 ? values[i - 1] : element[0];
       }
     } else if constexpr (kAccess == Access::channel_pairs) {
       const T* source = static_cast<const T*>(tensor.data) + channel + lane_column();
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; i += 4) {
-        load_run<2, 2>(source + column_of(i), 1, C.whole_blocks ? 2 : columns - lane_column() - column_of(i), values + i);
+        load_run<2, 2>(source + column_of(i), 1, C.whole_blocks ? 2 : columns - lane_column() - column_of(i),
+                       values + i);
         values[i + 2] = values[i];
         values[i + 3] = values[i + 1];
       }
@@ -65,30 +68,34 @@ struct OutputBlock {
         values[i + 2] = halves[1];
       });
     } else {
-      for_each_packet<T, kAccess>(tensor, [&]<int kSize>(const T* source, int i, bool valid) { load_run<kSize, kSize>(source, 1, valid ? kSize : 0, values + i); });
+      for_each_packet<T, kAccess>(tensor, [&]<int kSize>(const T* source, int i, bool valid) {
+        load_run<kSize, kSize>(source, 1, valid ? kSize : 0, values + i);
+      });
     }
   }
 
   template <class T, class Value>
   FUSIUM_DEVICE void store(const TensorRef& tensor, const Value (&values)[kCount]) const {
     if constexpr (C.store == Access::vectors && sizeof(T) == 2) {
-      for_each_vector<T>(tensor, [&](T* target, int first, int valid) {
-        gather_vector<T>(values, first).store(target, valid > 0);
-      });
+      for_each_vector<T>(
+          tensor, [&](T* target, int first, int valid) { gather_vector<T>(values, first).store(target, valid > 0); });
     } else if constexpr (C.store == Access::pixel_pairs) {
       for_each_pixel_pair<T>(tensor, [&](T* target, int i, bool valid) {
         const float halves[2] = {values[i], values[i + 2]};
         exchange_pixels(Packet<T, 2>::of(halves)).store(target, valid);
       });
     } else {
-      for_each_packet<T, C.store>(tensor, [&]<int kSize>(T* target, int i, bool valid) { store_run<kSize, kSize>(target, 1, valid ? kSize : 0, values + i); });
+      for_each_packet<T, C.store>(tensor, [&]<int kSize>(T* target, int i, bool valid) {
+        store_run<kSize, kSize>(target, 1, valid ? kSize : 0, values + i);
+      });
     }
   }
 
-  /// Stores contiguous rows that start anywhere, in whole 32-byte sectors. A quad's 32 columns are moved back to the start
-  /// of a sector, and so take their first elements from the `carry` of the 32 before.
+  /// Stores contiguous rows that start anywhere, in whole 32-byte sectors. A quad's 32 columns are moved back to the
+  /// start of a sector, and so take their first elements from the `carry` of the 32 before.
   template <class T>
-  FUSIUM_DEVICE void store_shifted(const TensorRef& tensor, const float (&values)[kCount], Packet<T, 8> (&carry)[2], bool first_block, bool last_block) const {
+  FUSIUM_DEVICE void store_shifted(const TensorRef& tensor, const float (&values)[kCount], Packet<T, 8> (&carry)[2],
+                                   bool first_block, bool last_block) const {
     FUSIUM_UNROLL
     for (int half = 0; half < 2; ++half) {
       T* const row = row_in<T>(tensor, rows[half], 1);
@@ -124,7 +131,8 @@ struct OutputBlock {
         __syncwarp();
       };
       FUSIUM_UNROLL
-      for (int first = 0; first < kCount; first += 16) write(gather_vector<T>(values, first + 2 * half), column_of(first));
+      for (int first = 0; first < kCount; first += 16)
+        write(gather_vector<T>(values, first + 2 * half), column_of(first));
       if (last_block) write({}, C.block_columns);
     }
   }
@@ -135,7 +143,8 @@ struct OutputBlock {
   static FUSIUM_DEVICE Packet<T, 8> gather_vector(const float (&values)[kCount], int first) {
     Packet<T, 8> vector{};
     FUSIUM_UNROLL
-    for (int j = 0; j < lesser(4, kCount / 4); ++j) vector.words[j] = pack<T>(values[first + 4 * j], values[first + 4 * j + 1]);
+    for (int j = 0; j < lesser(4, kCount / 4); ++j)
+      vector.words[j] = pack<T>(values[first + 4 * j], values[first + 4 * j + 1]);
     quad_transpose(vector.words);
     return vector;
   }
@@ -148,12 +157,13 @@ struct OutputBlock {
       T* const row = row_in<T>(tensor, rows[half], 1) + 4 * lane_column();
       const int valid = rows[half].exists ? lesser(columns, C.block_columns) - 4 * lane_column() : 0;
       FUSIUM_UNROLL
-      for (int first = 0; first < kCount; first += 16) body(row + column_of(first), first + 2 * half, valid - column_of(first));
+      for (int first = 0; first < kCount; first += 16)
+        body(row + column_of(first), first + 2 * half, valid - column_of(first));
     }
   }
 
-  /// Lanes of neighbouring rows trade, so that the even one has both of their first rows and the odd one both second rows.
-  /// Trading again undoes it.
+  /// Lanes of neighbouring rows trade, so that the even one has both of their first rows and the odd one both second
+  /// rows. Trading again undoes it.
   template <class T>
   static FUSIUM_DEVICE Packet<T, 2> exchange_pixels(Packet<T, 2> pair) {
     const bool even = (lane_index() & 4) == 0;
@@ -168,7 +178,8 @@ struct OutputBlock {
     return pair;
   }
 
-  /// Calls body(address, the register of the column's first row, whether it exists) for each of the lane's pairs of pixels.
+  /// Calls body(address, the register of the column's first row, whether it exists) for each of the lane's pairs of
+  /// pixels.
   template <class T, class Body>
   FUSIUM_DEVICE void for_each_pixel_pair(const TensorRef& tensor, Body body) const {
     const int odd = lane_index() / 4 % 2;
@@ -177,23 +188,29 @@ struct OutputBlock {
     const int valid = row.exists ? columns - lane_column() : 0;
     FUSIUM_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (half_of(i) == 0) body(stepped(start, column_of(i), static_cast<int>(tensor.strides[4] * sizeof(T))), i, column_of(i) < valid);
+      if (half_of(i) == 0)
+        body(stepped(start, column_of(i), static_cast<int>(tensor.strides[4] * sizeof(T))), i, column_of(i) < valid);
     }
   }
 
-  /// Calls body<size>(address, first register, whether it exists) for each element, or each pair of neighbouring columns.
+  /// Calls body<size>(address, first register, whether it exists) for each element, or each pair of neighbouring
+  /// columns.
   template <class T, Access kAccess, class Body>
   FUSIUM_DEVICE void for_each_packet(const TensorRef& tensor, Body body) const {
     constexpr int kSize = kAccess == Access::elements ? 1 : 2;
     const i64 channel_stride = kAccess == Access::vectors ? 1 : tensor.strides[4];
     const i64 width_stride = kAccess == Access::phase_pairs ? 1 : tensor.strides[3];
-    const auto offset_of = [&](int column) { return column / kInner * channel_stride + column % kInner * width_stride; };
+    const auto offset_of = [&](int column) {
+      return column / kInner * channel_stride + column % kInner * width_stride;
+    };
     FUSIUM_UNROLL
     for (int half = 0; half < 2; ++half) {
       T* const row = row_in<T>(tensor, rows[half], channel_stride) + offset_of(lane_column());
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; i += kSize) {
-        if (half_of(i) == half) body.template operator()<kSize>(row + offset_of(column_of(i)), i, has(rows[half], column_of(i) + lane_column()));
+        if (half_of(i) == half)
+          body.template operator()<kSize>(row + offset_of(column_of(i)), i,
+                                          has(rows[half], column_of(i) + lane_column()));
       }
     }
   }

@@ -42,7 +42,10 @@ struct FinishedTile {
   FUSIUM_DEVICE Block locate(int strip, int index) const {
     const ConvForm& form = output.form;
     const int column = first_column + index * C.block_columns;
-    Block block{.rows = {row_of(strip, lane_row(0)), row_of(strip, lane_row(1))}, .channel = column, .columns = 0, .width = form.real[2].out};
+    Block block{.rows = {row_of(strip, lane_row(0)), row_of(strip, lane_row(1))},
+                .channel = column,
+                .columns = 0,
+                .width = form.real[2].out};
     if constexpr (C.phased) {
       const ColumnTarget target = form.target_of(column, C.inner_phases);
       block.channel = target.channel;
@@ -52,7 +55,8 @@ struct FinishedTile {
         for (int axis = 0; axis < 3; ++axis) {
           int& at = row.pixel.at[1 + axis];
           at = form.output_of(axis, at, target.phase[axis]);
-          if (axis < 2 || C.inner_phases == 1) row.exists = row.exists && static_cast<u32>(at) < static_cast<u32>(form.real[axis].out);
+          if (axis < 2 || C.inner_phases == 1)
+            row.exists = row.exists && static_cast<u32>(at) < static_cast<u32>(form.real[axis].out);
         }
       }
     }
@@ -88,8 +92,8 @@ struct FinishedTile {
     });
   }
 
-  /// A zero weight that the form has added turns an infinite or NaN input into a NaN that does not belong there. So each
-  /// NaN is computed again, from the definition.
+  /// A zero weight that the form has added turns an infinite or NaN input into a NaN that does not belong there. So
+  /// each NaN is computed again, from the definition.
   FUSIUM_DEVICE void repair() const {
     if constexpr (C.repair) {
       Value all[4] = {};
@@ -104,7 +108,8 @@ struct FinishedTile {
         const Block block = locate(i / kCount / kBlocks, i / kCount % kBlocks);
         const Row row = half_of(i) == 0 ? block.rows[0] : block.rows[1];
         const int column = column_of(i % kCount) + lane_column();
-        if (isnan(value) && first_column + i / kCount % kBlocks * C.block_columns < output.form.columns && block.has(row, column)) {
+        if (isnan(value) && first_column + i / kCount % kBlocks * C.block_columns < output.form.columns &&
+            block.has(row, column)) {
           Pixel pixel = row.pixel;
           pixel.at[3] += column % C.inner_phases;
           value = by_definition(pixel, block.channel + column / C.inner_phases);
@@ -123,7 +128,8 @@ struct FinishedTile {
   FUSIUM_DEVICE void select(int index, Value (&values)[kCount]) const {
     if constexpr (kEnd - kBegin == 1) {
       FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i) values[i] = C.unrolled ? sums[kBegin * kCount + i] : opaque(sums[kBegin * kCount + i]);
+      for (int i = 0; i < kCount; ++i)
+        values[i] = C.unrolled ? sums[kBegin * kCount + i] : opaque(sums[kBegin * kCount + i]);
     } else if (index < (kBegin + kEnd) / 2) {
       select<kBegin, (kBegin + kEnd) / 2>(index, values);
     } else {
@@ -148,19 +154,23 @@ struct FinishedTile {
     Value sum = 0;
 #pragma unroll 1
     for (int tap = form.real[0].taps * form.real[1].taps * form.real[2].taps - 1; tap >= 0 && sum == sum; --tap) {
-      const T* x = static_cast<const T*>(output.x.data) + pixel.at[0] * output.x.strides[0] + real_group * form.real_in.value * output.x.strides[4];
-      const T* weight = static_cast<const T*>(output.weight.data) + real_group * output.weight.strides[0] + channel * output.weight.strides[1];
+      const T* x = static_cast<const T*>(output.x.data) + pixel.at[0] * output.x.strides[0] +
+                   real_group * form.real_in.value * output.x.strides[4];
+      const T* weight = static_cast<const T*>(output.weight.data) + real_group * output.weight.strides[0] +
+                        channel * output.weight.strides[1];
       bool inside = true;
       FUSIUM_UNROLL
       for (int axis = 2, rest = tap; axis >= 0; rest /= form.real[axis--].taps) {
         const ConvAxis& a = form.real[axis];
-        const int input = form.transposed ? a.transposed_source(pixel.at[1 + axis], rest % a.taps) : a.source(pixel.at[1 + axis], rest % a.taps);
+        const int input = form.transposed ? a.transposed_source(pixel.at[1 + axis], rest % a.taps)
+                                          : a.source(pixel.at[1 + axis], rest % a.taps);
         inside = inside && a.has(input);
         x += input * output.x.strides[1 + axis];
         weight += rest % a.taps * output.weight.strides[2 + axis];
       }
 #pragma unroll 1
-      for (int c = 0; inside && c < form.real_in.value; ++c) sum += widen(x[c * output.x.strides[4]]) * widen(weight[c * output.weight.strides[5]]);
+      for (int c = 0; inside && c < form.real_in.value; ++c)
+        sum += widen(x[c * output.x.strides[4]]) * widen(weight[c * output.weight.strides[5]]);
     }
     return sum;
   }
@@ -173,8 +183,8 @@ struct ConvEpilogue {
   static constexpr EpilogueConfig kConfig = C;
 
   template <int kStrips, int kColumns, class RowOf>
-  static FUSIUM_DEVICE auto tile(Accumulator<Out> (&sums)[kStrips * kColumns / 2], const ConvOutput& output, const typename Post::Params& chain, int group,
-                                 int first_column, RowOf row_of) {
+  static FUSIUM_DEVICE auto tile(Accumulator<Out> (&sums)[kStrips * kColumns / 2], const ConvOutput& output,
+                                 const typename Post::Params& chain, int group, int first_column, RowOf row_of) {
     return FinishedTile<T, Out, C, Post, kStrips, kColumns, RowOf>{sums, output, chain, group, first_column, row_of};
   }
 };

@@ -1,5 +1,6 @@
-// Any convolution as the one kind that the matrix kernels compute: a forward one, whose product has a row for each pixel
-// and a column for each output channel, over inputs whose channels are contiguous. The host fills it in and tests it.
+// Any convolution as the one kind that the matrix kernels compute: a forward one, whose product has a row for each
+// pixel and a column for each output channel, over inputs whose channels are contiguous. The host fills it in and tests
+// it.
 #pragma once
 
 #include "core/portable/conv_axis.hpp"
@@ -22,7 +23,8 @@ struct ColumnTarget {
 
 /// Three things make the form differ from the real convolution. Each may add zero weights.
 ///  - Small groups are merged, with block-diagonal weights.
-///  - With few input channels, the phases of the stride are folded into the channels, which leaves stride 1 and fewer taps.
+///  - With few input channels, the phases of the stride are folded into the channels, which leaves stride 1 and fewer
+///  taps.
 ///  - A transposed convolution's output phases become columns: row q of phase r is output q * stride + r - shift.
 struct ConvForm {
   ConvAxis real[3];
@@ -47,7 +49,9 @@ struct ConvForm {
   [[nodiscard]] FUSIUM_PORTABLE int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   [[nodiscard]] FUSIUM_PORTABLE int group_out() const { return merged * real_out.value; }
   /// The last group may have fewer output channels than the others.
-  [[nodiscard]] FUSIUM_PORTABLE int outputs_of(int group) const { return lesser(merged, real_groups - group * merged) * real_out.value; }
+  [[nodiscard]] FUSIUM_PORTABLE int outputs_of(int group) const {
+    return lesser(merged, real_groups - group * merged) * real_out.value;
+  }
 
   [[nodiscard]] FUSIUM_PORTABLE ColumnTarget target_of(int column, int inner) const {
     const int within = phase_columns.take(column);
@@ -59,7 +63,9 @@ struct ConvForm {
   }
 
   /// The real output that a row is along one axis. It may lie outside the tensor.
-  [[nodiscard]] FUSIUM_PORTABLE int output_of(int axis, int row, int phase) const { return row * phases[axis].value + phase - shift[axis]; }
+  [[nodiscard]] FUSIUM_PORTABLE int output_of(int axis, int row, int phase) const {
+    return row * phases[axis].value + phase - shift[axis];
+  }
 
   /// Splits one of the form's channels into its folded phases, and returns the real channel within the form's group.
   FUSIUM_PORTABLE int unfold(int channel, int (&phase)[3]) const {
@@ -86,7 +92,8 @@ struct ConvForm {
   }
 
   /// Where in the real weight an element of the form's is; negative for a zero.
-  [[nodiscard]] FUSIUM_PORTABLE i64 weight_offset(const i64 (&strides)[6], int group, const ColumnTarget& target, const int (&tap)[3], int channel) const {
+  [[nodiscard]] FUSIUM_PORTABLE i64 weight_offset(const i64 (&strides)[6], int group, const ColumnTarget& target,
+                                                  const int (&tap)[3], int channel) const {
     int folded[3];
     int in_group = unfold(channel, folded);
     int out_group = target.channel;
@@ -130,7 +137,7 @@ struct GatherGeometry {
   int chunks;      ///< In a row.
   int lanes_log2;  ///< A block takes 2^lanes_log2 chunks, from 2 to 8, from each of its rows.
   Divisor blocks_in_row;
-  bool along_rows;  ///< Whether neighbouring threads read neighbouring rows, rather than chunks.
+  bool along_rows;   ///< Whether neighbouring threads read neighbouring rows, rather than chunks.
   Divisor sizes[4];  ///< What a row's index is made of, innermost last.
 };
 

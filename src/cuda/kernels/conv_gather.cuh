@@ -15,7 +15,8 @@ using ChunkElements = Packet<T, 1>[16 / sizeof(T)];
 template <class T>
 FUSIUM_DEVICE void read_evenly(const T* first, i64 stride, int count, ChunkElements<T>& elements) {
   FUSIUM_UNROLL
-  for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e, first += stride) elements[e] = Packet<T, 1>::load(first, e < count);
+  for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e, first += stride)
+    elements[e] = Packet<T, 1>::load(first, e < count);
 }
 
 /// Rows are (pixel, group), and hold the group's channels.
@@ -31,8 +32,9 @@ class InputSource {
       const int channel = first_channel + static_cast<int>(threadIdx.x);
       int phase[3];
       const int real_channel = p.form.unfold(channel, phase);
-      entry_of(static_cast<int>(threadIdx.x)) = {p.x.offset_of({0, phase[0], phase[1], phase[2]}) + real_channel * p.x.strides[4],
-                                                 channel < p.form.channels ? fields(phase) : kLargestField};
+      entry_of(static_cast<int>(threadIdx.x)) = {
+          p.x.offset_of({0, phase[0], phase[1], phase[2]}) + real_channel * p.x.strides[4],
+          channel < p.form.channels ? fields(phase) : kLargestField};
     }
     __syncthreads();
   }
@@ -64,7 +66,8 @@ class InputSource {
       FUSIUM_UNROLL
       for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e) {
         const Entry entry = entry_of(channel - first_channel_ + e);
-        elements[e] = Packet<T, 1>::load(start_ + entry.offset, ((above_ + entry.phases) & (below_ - entry.phases) & kGuards) == kGuards);
+        elements[e] = Packet<T, 1>::load(start_ + entry.offset,
+                                         ((above_ + entry.phases) & (below_ - entry.phases) & kGuards) == kGuards);
       }
     } else {
       read_evenly(start_ + channel * p_.x.strides[4], p_.x.strides[4], channels_ - channel, elements);
@@ -84,7 +87,9 @@ class InputSource {
     i64 offset;
     u32 phases;
   };
-  static FUSIUM_DEVICE Entry& entry_of(int index) { return shared_at<Entry>(shared_base() + 16 * (kGatherChunks + index)); }
+  static FUSIUM_DEVICE Entry& entry_of(int index) {
+    return shared_at<Entry>(shared_base() + 16 * (kGatherChunks + index));
+  }
 
   const GatherParams& p_;
   const T* start_;
@@ -94,7 +99,8 @@ class InputSource {
   u32 below_;
 };
 
-/// Rows are (group, column, tap), and hold the tap's channels. kEven says that no groups are merged and no phases folded.
+/// Rows are (group, column, tap), and hold the tap's channels. kEven says that no groups are merged and no phases
+/// folded.
 template <class T, bool kSplit, bool kEven>
 class WeightSource {
  public:
@@ -114,7 +120,8 @@ class WeightSource {
     const auto& strides = p_.weight.strides;
     if constexpr (kEven) {
       const i64 offset = p_.form.weight_offset(strides, group_, target_, tap_, 0);
-      read_evenly(data + offset + channel * strides[5], strides[5], offset < 0 ? 0 : p_.form.channels - channel, elements);
+      read_evenly(data + offset + channel * strides[5], strides[5], offset < 0 ? 0 : p_.form.channels - channel,
+                  elements);
     } else {
       FUSIUM_UNROLL
       for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e) {
@@ -131,8 +138,8 @@ class WeightSource {
   int group_;
 };
 
-/// Each thread reads two chunks of one row, in the order that suits the source. They are written, through shared memory,
-/// along the rows.
+/// Each thread reads two chunks of one row, in the order that suits the source. They are written, through shared
+/// memory, along the rows.
 template <class T, class Source>
 struct Gather {
   using Params = GatherParams;
@@ -149,7 +156,9 @@ struct Gather {
     int block = static_cast<int>(blockIdx.x);
     const int first_chunk = g.blocks_in_row.take(block) * lanes;
     const int first_row = block * rows;
-    const auto slot = [&](int index) -> uint4& { return shared_at<uint4>(shared_base() + 16 * (index ^ (index / 8 % 8))); };
+    const auto slot = [&](int index) -> uint4& {
+      return shared_at<uint4>(shared_base() + 16 * (index ^ (index / 8 % 8)));
+    };
 
     Source::prepare(p, first_chunk * kElements);
     const int own_row = g.along_rows ? thread & (rows - 1) : 2 * thread >> g.lanes_log2;
@@ -164,7 +173,8 @@ struct Gather {
     for (int i = 0; i < 2; ++i) {
       const auto word = [&](int index) {
         const Packet<T, 1>* element = elements[i] + index * kElements / 4;
-        return sizeof(T) == 2 ? __byte_perm(element[0].words[0], element[1].words[0], 0x5410) : element->words[index % (sizeof(T) == 8 ? 2 : 1)];
+        return sizeof(T) == 2 ? __byte_perm(element[0].words[0], element[1].words[0], 0x5410)
+                              : element->words[index % (sizeof(T) == 8 ? 2 : 1)];
       };
       slot(own_row * lanes + own_chunk + i) = make_uint4(word(0), word(1), word(2), word(3));
     }

@@ -42,9 +42,10 @@ class ConvSm80 {
         if (stage % C.flush_stages == C.flush_stages - 1 || stage == stages - 1) flush(sums, totals);
       }
     }
-    const auto finished = Epilogue::template tile<2, C.columns>(C.flush_stages > 0 ? totals : sums, p.output, p.chain, group, first_column, [&](int strip, int row) {
-      return row_at(p, first_row + static_cast<int>(threadIdx.x / 32) * 32 + 16 * strip + row);
-    });
+    const auto finished = Epilogue::template tile<2, C.columns>(
+        C.flush_stages > 0 ? totals : sums, p.output, p.chain, group, first_column, [&](int strip, int row) {
+          return row_at(p, first_row + static_cast<int>(threadIdx.x / 32) * 32 + 16 * strip + row);
+        });
     finished.repair();
     finished.store();
   }
@@ -76,7 +77,8 @@ class ConvSm80 {
    public:
     FUSIUM_DEVICE Loader(const Params& p, int first_row, int group, int first_column)
         : p_(p), first_channel_(group * p.group_pitch), columns_(p.output.form.columns - first_column - own_row()) {
-      weight_ = static_cast<const T*>(p.weight.data) + group * p.weight.group + (first_column + own_row()) * p.weight.column;
+      weight_ =
+          static_cast<const T*>(p.weight.data) + group * p.weight.group + (first_column + own_row()) * p.weight.column;
       FUSIUM_UNROLL
       for (int i = 0; i < 4; ++i) {
         const Row row = row_at(p, first_row + own_row() + 32 * i);
@@ -91,7 +93,9 @@ class ConvSm80 {
         const ConvForm& form = p_.output.form;
         const int within = static_cast<int>(threadIdx.x % 4) * InputTile::kVector;
         const int channel = channel_ + within;
-        const auto bytes_before = [&](int end) { return lesser(greater(end - channel, 0), InputTile::kVector) * static_cast<int>(sizeof(T)); };
+        const auto bytes_before = [&](int end) {
+          return lesser(greater(end - channel, 0), InputTile::kVector) * static_cast<int>(sizeof(T));
+        };
 
         const int input_bytes = bytes_before(lesser(form.channels, p_.x_channels - first_channel_));
         FUSIUM_UNROLL
@@ -110,7 +114,8 @@ class ConvSm80 {
         for (int i = 0; i < kPlanes * C.columns; i += 32) {
           const int plane = i / C.columns;
           const int column = i % C.columns;
-          copy_async(weight_tile(stage, plane).at(own_row() + column, within), weight_ + plane * p_.weight.plane + column * p_.weight.column + channel,
+          copy_async(weight_tile(stage, plane).at(own_row() + column, within),
+                     weight_ + plane * p_.weight.plane + column * p_.weight.column + channel,
                      column < columns_ ? bytes_before(form.channels) : 0);
         }
         advance();
@@ -148,7 +153,9 @@ class ConvSm80 {
     FUSIUM_UNROLL
     for (int k = 0; k < kChunk; k += kStep) {
       if constexpr (kSame<T, f64>) {
-        const auto element = [&](auto tile, int row) { return shared_at<f64>(tile.at(row + lane_index() / 4, k + lane_index() % 4)); };
+        const auto element = [&](auto tile, int row) {
+          return shared_at<f64>(tile.at(row + lane_index() / 4, k + lane_index() % 4));
+        };
         FUSIUM_UNROLL
         for (int i = 0; i < C.columns; i += 2) {
           const int within = i % (C.columns / 2);

@@ -1,11 +1,12 @@
 // Linear layers and convolution on Hopper.
 //
-// A persistent block has one or two consumer warpgroups and a producer warpgroup. One producer warp loads patches of the
-// input by TMA, which fills the padding with zeros, and another loads weights. Where a patch has a halo it is loaded once
-// for all its taps, and consumers pick each tap's rows out of it with ldmatrix. Channels-first patches are transposed in
-// shared memory by a second producer warpgroup. A third warp moves outputs, where TMA can reach them.
+// A persistent block has one or two consumer warpgroups and a producer warpgroup. One producer warp loads patches of
+// the input by TMA, which fills the padding with zeros, and another loads weights. Where a patch has a halo it is
+// loaded once for all its taps, and consumers pick each tap's rows out of it with ldmatrix. Channels-first patches are
+// transposed in shared memory by a second producer warpgroup. A third warp moves outputs, where TMA can reach them.
 //
-// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 128 of its 216 or 232 registers.
+// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 128 of its 216 or 232
+// registers.
 #pragma once
 
 #include "cuda/kernels/conv_epilogue.cuh"
@@ -44,7 +45,8 @@ class ConvSm90 {
       claim_registers<C.transposes ? 216 : 232>();
       Consumer(block, warp - Block::kProducerWarps).run();
     }
-    if constexpr (C.cluster > 1) synchronize_cluster<C.cluster>();  // Its partner may still signal this block's barriers.
+    if constexpr (C.cluster > 1)
+      synchronize_cluster<C.cluster>();  // Its partner may still signal this block's barriers.
   }
 
  private:
@@ -63,12 +65,18 @@ class ConvSm90 {
   class Consumer {
    public:
     FUSIUM_DEVICE Consumer(const Block& block, int warp)
-        : block_(block), p_(block.p), warp_(warp), patches_(block.patch_ring()), weights_(block.weight_ring()), slabs_(block.slab_ring()) {}
+        : block_(block),
+          p_(block.p),
+          warp_(warp),
+          patches_(block.patch_ring()),
+          weights_(block.weight_ring()),
+          slabs_(block.slab_ring()) {}
 
     FUSIUM_DEVICE void run() {
       block_.for_each_tile([&](const ConvTile& tile) {
         multiply();
-        const auto finished = Epilogue::template tile<C.strips, C.columns>(C.flush_stages > 0 ? totals_ : sums_, p_.output, p_.chain, tile.group, tile.column,
+        const auto finished = Epilogue::template tile<C.strips, C.columns>(
+            C.flush_stages > 0 ? totals_ : sums_, p_.output, p_.chain, tile.group, tile.column,
             [&](int strip, int row) { return block_.row_at(tile, tile_row(strip, row)); });
         finished.repair();
         if constexpr (kStaged) {
@@ -82,7 +90,8 @@ class ConvSm90 {
    private:
     /// A warp's strips are neighbours where it may pick its rows, so that it writes longer runs of pixels.
     FUSIUM_DEVICE int tile_row(int strip, int row) const {
-      return C.gathers ? (warp_ * C.strips + strip) * 16 + row : (warp_ / 4 * C.strips + strip) * 64 + warp_ % 4 * 16 + row;
+      return C.gathers ? (warp_ * C.strips + strip) * 16 + row
+                       : (warp_ / 4 * C.strips + strip) * 64 + warp_ % 4 * 16 + row;
     }
 
     template <class Tile>
@@ -90,7 +99,8 @@ class ConvSm90 {
       tile.for_each_block([&](int index) {
         slabs_.wait_until_full();
         tile.for_each_strip([&](int strip) {
-          const SlabBlock<Out, kEpilogue> site(tile.locate(strip, index), p_.slabs, p_.schedule.box[3], block_.slab_at(slabs_.stage()), tile_row(strip, 0));
+          const SlabBlock<Out, kEpilogue> site(tile.locate(strip, index), p_.slabs, p_.schedule.box[3],
+                                               block_.slab_at(slabs_.stage()), tile_row(strip, 0));
           float values[kEpilogue.block_columns / 2];
           tile.evaluate(strip, index, site, values);
           site.store(values);
@@ -150,8 +160,9 @@ class ConvSm90 {
         FUSIUM_UNROLL
         for (int strip = 0; strip < C.strips; ++strip) {
           const SwizzledTile<T, 64, Block::kChunk, C.chunk_bytes> rows(patch_offset(), warp_ / 4 * C.strips + strip);
-          Wgmma<T, C.columns>::template run<Major::k, Major::k>(sums_ + strip * C.columns / 2, rows.k_major(step),
-                                                                block_.weight_tile(weights_.stage(), 0, 0).k_major(step), true);
+          Wgmma<T, C.columns>::template run<Major::k, Major::k>(
+              sums_ + strip * C.columns / 2, rows.k_major(step),
+              block_.weight_tile(weights_.stage(), 0, 0).k_major(step), true);
         }
       }
       commit_products();
@@ -167,7 +178,8 @@ class ConvSm90 {
         int row = p_.patch.skew;
         FUSIUM_UNROLL
         for (int d = 0; d < 4; ++d) row += place.at[d] * p_.patch.pitch[d];
-        rows_[strip] = shared_base() + (place.at[0] < p_.schedule.box[0].value ? row : 0) * C.chunk_bytes + lane_index() / 16 * 16;
+        rows_[strip] =
+            shared_base() + (place.at[0] < p_.schedule.box[0].value ? row : 0) * C.chunk_bytes + lane_index() / 16 * 16;
       }
     }
 
@@ -193,9 +205,12 @@ class ConvSm90 {
         FUSIUM_UNROLL
         for (int first = 0; first < kSums; first += kWidth / 2) {
           const auto& fragment = a[2 * first / C.columns];
-          const auto weights = [&](int plane) { return block_.weight_tile(weights_.stage(), tap, plane).k_major(step % kStepsInTap, 2 * first % C.columns); };
+          const auto weights = [&](int plane) {
+            return block_.weight_tile(weights_.stage(), tap, plane).k_major(step % kStepsInTap, 2 * first % C.columns);
+          };
           Wgmma<T, kWidth>::template run<Major::k>(sums_ + first, fragment.words, weights(0), true);
-          if constexpr (C.math == F32Math::split) Wgmma<bf16, kWidth>::template run<Major::k>(sums_ + first, fragment.corrections, weights(1), true);
+          if constexpr (C.math == F32Math::split)
+            Wgmma<bf16, kWidth>::template run<Major::k>(sums_ + first, fragment.corrections, weights(1), true);
         }
         commit_products();
         // A branch between the wait and the loads would make the assembler serialize the products.
@@ -211,7 +226,8 @@ class ConvSm90 {
     Ring<> slabs_;
     Barrier held_{};  ///< Frees the last stage of weights, which products may still be reading.
     u32 rows_[C.strips];
-    InputFragment<C.math == F32Math::split ? F32Math::split : F32Math::native> fragments_[2][C.strips];  ///< TMA has rounded TF32.
+    InputFragment<C.math == F32Math::split ? F32Math::split : F32Math::native>
+        fragments_[2][C.strips];  ///< TMA has rounded TF32.
     float sums_[kSums];
     float totals_[kSums];
   };

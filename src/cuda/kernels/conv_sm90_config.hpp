@@ -26,9 +26,13 @@ struct ConvSm90Config {
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool one_ring() const { return patch_taps == stage_taps && !transposes; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int producer_warps() const { return transposes ? 8 : 4; }
   /// One instruction's. The assembler holds it to the registers that a thread is launched with: 128, given 512 threads.
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int product_columns() const { return transposes && columns > 128 ? columns / 2 : columns; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int product_columns() const {
+    return transposes && columns > 128 ? columns / 2 : columns;
+  }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int planes() const { return math == F32Math::split ? 2 : 1; }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const { return stage_taps * planes() * columns * chunk_bytes; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const {
+    return stage_taps * planes() * columns * chunk_bytes;
+  }
 };
 
 /// A tile of the product.
@@ -41,8 +45,8 @@ struct ConvTile {
 /// A tile's rows are a box of pixels. A strip here is one tile's worth of columns, in one group.
 struct ConvSchedule {
   Divisor box[4];
-  Divisor boxes[3];  ///< Along the depth, height and width.
-  int row_tiles;     ///< Clusters' worth of boxes.
+  Divisor boxes[3];      ///< Along the depth, height and width.
+  int row_tiles;         ///< Clusters' worth of boxes.
   Divisor column_tiles;  ///< In a group.
   int strips;
   int band;  ///< All rows go through this many strips, whose weights stay in L2, before the next ones.
@@ -73,15 +77,15 @@ struct ConvSchedule {
 /// axes, which then have a halo, and one along the others.
 struct PatchLayout {
   Divisor outer_taps[3];  ///< 1 along an axis with a halo.
-  int count;      ///< In a tile.
-  int pitch[4];   ///< Rows of the patch from one pixel of the box to the next.
-  int skew;       ///< Inputs before the first that is needed, which align a channels-first load.
-  int pieces;     ///< A long line takes several loads.
-  int piece_step;  ///< Inputs from one to the next.
-  Divisor width;  ///< Of one.
-  int lines;      ///< Runs of `width` in all.
-  int bytes;      ///< That arrive.
-  int stride;     ///< From one stage to the next.
+  int count;              ///< In a tile.
+  int pitch[4];           ///< Rows of the patch from one pixel of the box to the next.
+  int skew;               ///< Inputs before the first that is needed, which align a channels-first load.
+  int pieces;             ///< A long line takes several loads.
+  int piece_step;         ///< Inputs from one to the next.
+  Divisor width;          ///< Of one.
+  int lines;              ///< Runs of `width` in all.
+  int bytes;              ///< That arrive.
+  int stride;             ///< From one stage to the next.
   u16 tap_rows[ConvSm90Config::kMaxPatchTaps];
 };
 
@@ -100,7 +104,7 @@ template <class Chain>
 struct ConvSm90Params {
   TensorMap x;       ///< (channel, width, height, depth, batch), or with the first two swapped.
   TensorMap weight;  ///< (channel, column, tap, group, plane).
-  TensorMap y;  ///< Like x. This and the next are used only with slabs.
+  TensorMap y;       ///< Like x. This and the next are used only with slabs.
   TensorMap operand;
   ConvSchedule schedule;
   PatchLayout patch;

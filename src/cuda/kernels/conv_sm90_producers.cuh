@@ -24,7 +24,9 @@ struct ConvBlock {
   static FUSIUM_DEVICE int consumer_warps() { return static_cast<int>(blockDim.x / 32) - kProducerWarps; }
   static FUSIUM_DEVICE int rank() { return static_cast<int>(blockIdx.x % C.cluster); }
 
-  FUSIUM_DEVICE Ring<> ring(int index, int stages) const { return Ring<>(shared_base() + p.barrier_offset + index * 16 * ConvSm90Config::kMaxStages, stages); }
+  FUSIUM_DEVICE Ring<> ring(int index, int stages) const {
+    return Ring<>(shared_base() + p.barrier_offset + index * 16 * ConvSm90Config::kMaxStages, stages);
+  }
   FUSIUM_DEVICE Ring<> patch_ring() const { return ring(0, p.patch_stages); }
   FUSIUM_DEVICE Ring<> raw_ring() const { return ring(1, p.raw_stages); }
   FUSIUM_DEVICE Ring<> weight_ring() const { return kOneRing ? patch_ring() : ring(2, p.weight_stages); }
@@ -50,12 +52,15 @@ struct ConvBlock {
 
   static FUSIUM_DEVICE u32 first_index() { return blockIdx.x / C.cluster; }
   static FUSIUM_DEVICE u32 index_step() { return gridDim.x / C.cluster; }
-  FUSIUM_DEVICE ConvTile tile_at(u32 index) const { return p.schedule.at(static_cast<int>(index), C.cluster, rank(), C.columns); }
+  FUSIUM_DEVICE ConvTile tile_at(u32 index) const {
+    return p.schedule.at(static_cast<int>(index), C.cluster, rank(), C.columns);
+  }
 
   template <class Body>
   FUSIUM_DEVICE void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (u32 index = first_index(); index < static_cast<u32>(p.schedule.count); index += index_step()) body(tile_at(index));
+    for (u32 index = first_index(); index < static_cast<u32>(p.schedule.count); index += index_step())
+      body(tile_at(index));
   }
 
   FUSIUM_DEVICE Row row_at(const ConvTile& tile, int index) const {
@@ -64,7 +69,8 @@ struct ConvBlock {
     FUSIUM_UNROLL
     for (int d = 0; d < 4; ++d) {
       row.pixel.at[d] += tile.first.at[d];
-      row.exists = row.exists && row.pixel.at[d] < (d == 0 ? p.output.form.batch : p.output.form.axes[greater(d - 1, 0)].out);
+      row.exists =
+          row.exists && row.pixel.at[d] < (d == 0 ? p.output.form.batch : p.output.form.axes[greater(d - 1, 0)].out);
     }
     return row;
   }
@@ -91,15 +97,18 @@ struct ConvProducers {
           const int c = tile.group * p.group_pitch + channel;
           int w = axes[2].source(tile.first.at[3], width) - p.patch.skew;
 #pragma unroll 1
-          for (int piece = 0; piece < p.patch.pieces; ++piece, w += p.patch.piece_step, target += p.patch.width.value * C.chunk_bytes) {
-            tma_load(target, ring.full(), p.x, C.transposes ? w : c, C.transposes ? c : w, axes[1].source(tile.first.at[2], height),
-                     axes[0].source(tile.first.at[1], depth), tile.first.at[0]);
+          for (int piece = 0; piece < p.patch.pieces;
+               ++piece, w += p.patch.piece_step, target += p.patch.width.value * C.chunk_bytes) {
+            tma_load(target, ring.full(), p.x, C.transposes ? w : c, C.transposes ? c : w,
+                     axes[1].source(tile.first.at[2], height), axes[0].source(tile.first.at[1], depth),
+                     tile.first.at[0]);
           }
         }
         __syncwarp();
         ring.advance();
       });
-      Chain::for_each_stream(p.chain, [&](const TensorRef& operand, int element_bytes) { prefetch(tile, operand, element_bytes); });
+      Chain::for_each_stream(
+          p.chain, [&](const TensorRef& operand, int element_bytes) { prefetch(tile, operand, element_bytes); });
     });
   }
 
@@ -121,7 +130,8 @@ struct ConvProducers {
 #pragma unroll 1
           for (int i = 0; i < C.stage_taps * Block::kPlanes; ++i) {
             const u32 target = block.weight_tile(ring.stage(), 0, i).panel(0) + share * C.chunk_bytes;
-            tma_load<C.cluster>(target, ring.full(), p.weight, channel, tile.column + share, tap + i / Block::kPlanes, tile.group, i % Block::kPlanes);
+            tma_load<C.cluster>(target, ring.full(), p.weight, channel, tile.column + share, tap + i / Block::kPlanes,
+                                tile.group, i % Block::kPlanes);
           }
           ring.advance();
         }
@@ -153,9 +163,11 @@ struct ConvProducers {
             u32 r[2][4];
             const auto pixel = [&](int i) { return lesser(first + 8 * i, pixels - 8); };
             FUSIUM_UNROLL
-            for (int i = 0; i < 2; ++i) load_matrices<true>(r[i], source + source_of(pixel(i)) + lane_index() * channel_pitch);
+            for (int i = 0; i < 2; ++i)
+              load_matrices<true>(r[i], source + source_of(pixel(i)) + lane_index() * channel_pitch);
             FUSIUM_UNROLL
-            for (int i = 0; i < 2; ++i) store_matrices(swizzle<64>(target + (pixel(i) + lane_index() % 8) * 64 + lane_index() / 8 * 16), r[i]);
+            for (int i = 0; i < 2; ++i)
+              store_matrices(swizzle<64>(target + (pixel(i) + lane_index() % 8) * 64 + lane_index() / 8 * 16), r[i]);
           }
         } else {
 #pragma unroll 1
@@ -165,9 +177,12 @@ struct ConvProducers {
             const int channel = half / 32 % 2 * 8;
             u32 r[8];
             FUSIUM_UNROLL
-            for (int i = 0; i < 8; ++i) r[i] = shared_at<u32>(source + source_of(pixel) + (channel + i) * channel_pitch);
+            for (int i = 0; i < 8; ++i)
+              r[i] = shared_at<u32>(source + source_of(pixel) + (channel + i) * channel_pitch);
             FUSIUM_UNROLL
-            for (int i = 0; i < 8; i += 4) shared_at<uint4>(swizzle<64>(target + pixel * 64 + 4 * (channel + i))) = make_uint4(r[i], r[i + 1], r[i + 2], r[i + 3]);
+            for (int i = 0; i < 8; i += 4)
+              shared_at<uint4>(swizzle<64>(target + pixel * 64 + 4 * (channel + i))) =
+                  make_uint4(r[i], r[i + 1], r[i + 2], r[i + 3]);
           }
         }
         __syncwarp();
@@ -211,8 +226,10 @@ struct ConvProducers {
       const Row row = block.row_at(tile, index);
       const u8* start = static_cast<const u8*>(operand.data) + operand.offset_of(row.pixel) * element_bytes;
 #pragma unroll 1
-      for (int column = along_channels ? inner : outer; row.exists && column < columns; column += along_channels ? 8 * run : 8) {
-        prefetch_to_l2(start + (tile.group * form.group_out() + tile.column + column) * operand.strides[4] * element_bytes);
+      for (int column = along_channels ? inner : outer; row.exists && column < columns;
+           column += along_channels ? 8 * run : 8) {
+        prefetch_to_l2(start +
+                       (tile.group * form.group_out() + tile.column + column) * operand.strides[4] * element_bytes);
       }
     }
     __syncwarp();

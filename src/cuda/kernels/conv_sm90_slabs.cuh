@@ -1,7 +1,8 @@
 // Outputs on their way through shared memory, so that consumers never wait for global memory.
 //
-// A slab is all of a tile's rows by one block of columns. One thread keeps a ring of them turning: it stores each by TMA
-// once the consumers have written it, and offers it again, loaded with the next part of a post-op's operand if one is staged.
+// A slab is all of a tile's rows by one block of columns. One thread keeps a ring of them turning: it stores each by
+// TMA once the consumers have written it, and offers it again, loaded with the next part of a post-op's operand if one
+// is staged.
 #pragma once
 
 #include "cuda/kernels/conv_block.cuh"
@@ -20,7 +21,8 @@ class SlabBlock : public OutputBlock<E> {
   static constexpr bool kFirst = E.store == Access::slab_channels_first;
 
  public:
-  FUSIUM_DEVICE SlabBlock(const Base& block, const SlabLayout& layout, const Divisor& box_width, u32 slab, int first_row)
+  FUSIUM_DEVICE SlabBlock(const Base& block, const SlabLayout& layout, const Divisor& box_width, u32 slab,
+                          int first_row)
       : Base(block), layout_(layout), box_width_(box_width), slab_(slab), first_row_(first_row) {}
 
   template <class T, Access kAccess>
@@ -111,7 +113,8 @@ class SlabMover {
     for (int i = 0; i < layout_.count; ++i) offer(offered);
     for (; exists(stored); advance(stored)) {
       stored.ring.wait_until_drained();
-      for_each_piece(stored, stored.column, [&](u32 at, int x, int y, int h, int d, int n) { tma_store(at, block_.p.y, x, y, h, d, n); });
+      for_each_piece(stored, stored.column,
+                     [&](u32 at, int x, int y, int h, int d, int n) { tma_store(at, block_.p.y, x, y, h, d, n); });
       commit_stores();
       wait_for_stores<0>();
       offer(offered);
@@ -132,7 +135,9 @@ class SlabMover {
   }
 
   FUSIUM_DEVICE bool exists(const Cursor& c) const { return c.index < static_cast<u32>(block_.p.schedule.count); }
-  FUSIUM_DEVICE int end_of(const ConvTile& tile) const { return lesser(tile.column + Block::kColumns, block_.p.output.form.columns); }
+  FUSIUM_DEVICE int end_of(const ConvTile& tile) const {
+    return lesser(tile.column + Block::kColumns, block_.p.output.form.columns);
+  }
 
   FUSIUM_DEVICE void advance(Cursor& c) const {
     c.ring.advance();
@@ -147,10 +152,13 @@ class SlabMover {
     if (!exists(c)) return;
     if constexpr (E.stages_operand) {
       c.ring.full().arrive_expecting(layout_.bytes);
-      for_each_piece(c, c.column, [&](u32 at, int x, int y, int h, int d, int n) { tma_load(at, c.ring.full(), block_.p.operand, x, y, h, d, n); });
+      for_each_piece(c, c.column, [&](u32 at, int x, int y, int h, int d, int n) {
+        tma_load(at, c.ring.full(), block_.p.operand, x, y, h, d, n);
+      });
       // What the ring has no room for yet is at least brought into L2.
       if (const int later = c.column + layout_.count * E.block_columns; later < end_of(c.tile)) {
-        for_each_piece(c, later, [&](u32, int x, int y, int h, int d, int n) { tma_prefetch(block_.p.operand, x, y, h, d, n); });
+        for_each_piece(c, later,
+                       [&](u32, int x, int y, int h, int d, int n) { tma_prefetch(block_.p.operand, x, y, h, d, n); });
       }
     } else {
       c.ring.full().arrive();
@@ -166,7 +174,8 @@ class SlabMover {
     const auto& [n, d, h, first_w] = c.tile.first.at;
     u32 address = block_.slab_at(c.ring.stage());
 #pragma unroll 1
-    for (int w = first_w; w < first_w + block_.p.schedule.box[3].value; w += layout_.piece_width.value, address += layout_.piece_stride) {
+    for (int w = first_w; w < first_w + block_.p.schedule.box[3].value;
+         w += layout_.piece_width.value, address += layout_.piece_stride) {
       body(address, kFirst ? w : channel, kFirst ? channel : w, h, d, n);
     }
   }

@@ -1,5 +1,5 @@
-// Depthwise convolution. It has no sum over channels to give the tensor cores, so each thread keeps a tile of outputs in
-// registers, and passes the rows of inputs that they need through registers too. L1 serves what neighbours share.
+// Depthwise convolution. It has no sum over channels to give the tensor cores, so each thread keeps a tile of outputs
+// in registers, and passes the rows of inputs that they need through registers too. L1 serves what neighbours share.
 #pragma once
 
 #include "cuda/kernels/chain.cuh"
@@ -30,7 +30,8 @@ class Depthwise {
     site.count = p.axes[2].out - site.pixel.at[3];
 
     Value sums[C.height][kRow] = {};
-    const T* const image = static_cast<const T*>(p.x.data) + index * p.x.strides[0] + p.multiplier.divide(site.channel) * p.x.strides[4];
+    const T* const image =
+        static_cast<const T*>(p.x.data) + index * p.x.strides[0] + p.multiplier.divide(site.channel) * p.x.strides[4];
     const Value* const weights = static_cast<const Value*>(p.weight.data) + site.channel * p.weight.strides[4];
 #pragma unroll 1
     for (int d = 0; d < p.axes[0].taps; ++d) {
@@ -40,8 +41,8 @@ class Depthwise {
       for (int h = 0; h < p.axes[1].taps; h += C.taps_h) {
 #pragma unroll 1
         for (int w = 0; w < p.axes[2].taps; w += C.taps_w) {
-          accumulate(p, sums, image + depth * p.x.strides[1], p.axes[1].source(site.pixel.at[2], h), p.axes[2].source(site.pixel.at[3], w) - C.skew,
-                     weights + p.weight.offset_of({0, d, h, w}));
+          accumulate(p, sums, image + depth * p.x.strides[1], p.axes[1].source(site.pixel.at[2], h),
+                     p.axes[2].source(site.pixel.at[3], w) - C.skew, weights + p.weight.offset_of({0, d, h, w}));
         }
       }
     }
@@ -50,9 +51,10 @@ class Depthwise {
     for (int row = 0; row < C.height; ++row, ++site.pixel.at[2]) {
       if (site.pixel.at[2] >= p.axes[1].out) break;
       Post::template apply<Out>(sums[row], p.chain, site);
-      site.template for_each_run<Out, C.store_vector>(p.y, [&]<int kCount>(Out* target, i64 stride, int count, int first) {
-        store_run<kCount, C.store_vector>(target, stride, count, sums[row] + first);
-      });
+      site.template for_each_run<Out, C.store_vector>(
+          p.y, [&]<int kCount>(Out* target, i64 stride, int count, int first) {
+            store_run<kCount, C.store_vector>(target, stride, count, sums[row] + first);
+          });
     }
   }
 
@@ -63,7 +65,9 @@ class Depthwise {
   static constexpr int kWeightVector = C.channels_last ? C.channels : C.taps_w > 1 ? 16 / sizeof(Value) : 1;
 
   template <class Element>
-  static FUSIUM_DEVICE int bytes_along_width(const TensorRef& tensor) { return static_cast<int>(tensor.strides[3] * sizeof(Element)); }
+  static FUSIUM_DEVICE int bytes_along_width(const TensorRef& tensor) {
+    return static_cast<int>(tensor.strides[3] * sizeof(Element));
+  }
 
   /// One row of a thread's tile, as (width, channel).
   struct Site {
@@ -80,7 +84,8 @@ class Depthwise {
       } else {
         FUSIUM_UNROLL
         for (int i = 0; i < C.width; ++i) {
-          body.template operator()<C.channels>(stepped(start, i, bytes_along_width<Element>(tensor)), tensor.strides[4], i < count ? C.channels : 0, i * C.channels);
+          body.template operator()<C.channels>(stepped(start, i, bytes_along_width<Element>(tensor)), tensor.strides[4],
+                                               i < count ? C.channels : 0, i * C.channels);
         }
       }
     }
@@ -89,20 +94,23 @@ class Depthwise {
     template <class Element, Access kAccess>
     FUSIUM_DEVICE void load(const TensorRef& tensor, Value (&values)[kRow]) const {
       if constexpr (kAccess == Access::channel) {
-        load_run<C.channels, 1>(static_cast<const Element*>(tensor.data) + channel * tensor.strides[4], tensor.strides[4], C.channels, values);
+        load_run<C.channels, 1>(static_cast<const Element*>(tensor.data) + channel * tensor.strides[4],
+                                tensor.strides[4], C.channels, values);
         FUSIUM_UNROLL
         for (int i = C.channels; i < kRow; ++i) values[i] = values[i % C.channels];
       } else {
         constexpr int kVector = kAccess == Access::vectors ? C.store_vector : 1;
-        for_each_run<Element, kVector>(tensor, [&]<int kCount>(const Element* source, i64 stride, int existing, int first) {
-          load_run<kCount, kVector>(source, stride, existing, values + first);
-        });
+        for_each_run<Element, kVector>(tensor,
+                                       [&]<int kCount>(const Element* source, i64 stride, int existing, int first) {
+                                         load_run<kCount, kVector>(source, stride, existing, values + first);
+                                       });
       }
     }
   };
 
   /// Adds the unrolled taps, whose first input is at (top, left).
-  static FUSIUM_DEVICE void accumulate(const Params& p, Value (&sums)[C.height][kRow], const T* plane, int top, int left, const Value* weights) {
+  static FUSIUM_DEVICE void accumulate(const Params& p, Value (&sums)[C.height][kRow], const T* plane, int top,
+                                       int left, const Value* weights) {
     constexpr int kPacket = C.channels * C.load_vector;
     const T* source = plane + top * p.x.strides[2] + left * p.x.strides[3];
     Value taps[C.taps_h][round_up(C.taps_w * C.channels, kWeightVector)];
@@ -111,7 +119,9 @@ class Depthwise {
       if (row < C.taps_h) {
         FUSIUM_UNROLL
         for (int i = 0; i < C.taps_w * C.channels; i += kWeightVector) {
-          const Value* const at = C.channels_last ? stepped(weights, row * C.taps_w + i / C.channels, bytes_along_width<Value>(p.weight)) : weights + row * round_up(C.taps_w, 4) + i;
+          const Value* const at =
+              C.channels_last ? stepped(weights, row * C.taps_w + i / C.channels, bytes_along_width<Value>(p.weight))
+                              : weights + row * round_up(C.taps_w, 4) + i;
           load_run<kWeightVector, kWeightVector>(at, 1, kWeightVector, taps[row] + i);
         }
       }
@@ -122,7 +132,8 @@ class Depthwise {
       const u32 width = p.axes[1].has(top + row) ? p.axes[2].in : 0;
       FUSIUM_UNROLL
       for (int i = 0; i < kWindow; i += C.load_vector) {
-        load_run<kPacket, kPacket>(C.load_vector > 1 ? source + i : stepped(source, i, bytes_along_width<T>(p.x)), 1, static_cast<u32>(left + i) < width ? kPacket : 0, window + i * C.channels);
+        load_run<kPacket, kPacket>(C.load_vector > 1 ? source + i : stepped(source, i, bytes_along_width<T>(p.x)), 1,
+                                   static_cast<u32>(left + i) < width ? kPacket : 0, window + i * C.channels);
       }
 
       FUSIUM_UNROLL
@@ -134,7 +145,8 @@ class Depthwise {
           FUSIUM_UNROLL
           for (int i = 0; i < kRow; ++i) {
             const int c = i % C.channels;
-            sums[out][i] += window[(C.skew + i / C.channels * C.stride_w + w) * C.channels + c] * taps[h][w * C.channels + c];
+            sums[out][i] +=
+                window[(C.skew + i / C.channels * C.stride_w + w) * C.channels + c] * taps[h][w * C.channels + c];
           }
         }
       }

@@ -21,7 +21,7 @@ struct DepthwiseConfig {
   int load_vector;   ///< Elements along the width in one load.
   int skew;          ///< Inputs before a thread's first, which align its loads.
   int store_vector;  ///< Elements in one store: along the channels if a thread has several, and else along the width.
-  int min_blocks;  ///< On a multiprocessor, which limits the registers.
+  int min_blocks;    ///< On a multiprocessor, which limits the registers.
 };
 
 template <class Chain>

@@ -16,7 +16,9 @@ struct Divisor {
     multiplier = static_cast<u32>(ceil_div(u64{1} << shift, greater(divisor, 1)));
   }
 
-  [[nodiscard]] FUSIUM_PORTABLE int divide(int n) const { return static_cast<int>(u64{static_cast<u32>(n)} * multiplier >> shift); }
+  [[nodiscard]] FUSIUM_PORTABLE int divide(int n) const {
+    return static_cast<int>(u64{static_cast<u32>(n)} * multiplier >> shift);
+  }
 
   /// Takes the lowest digit off `n`, and returns it.
   FUSIUM_PORTABLE int take(int& n) const {

@@ -45,7 +45,9 @@ FUSIUM_DEVICE float unpack(u32 pair, int which) {
     return __uint_as_float(which == 0 ? pair << 16 : pair & 0xffff0000);
   } else {
     float halves[2];
-    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }" : "=f"(halves[0]), "=f"(halves[1]) : "r"(pair));
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(halves[0]), "=f"(halves[1])
+        : "r"(pair));
     return which == 0 ? halves[0] : halves[1];
   }
 }

@@ -48,7 +48,8 @@ struct Elementwise {
     Site<false> site;
     site.first = start + lane * (kStore == Access::vectors ? kRun : 1);
     site.step = kStore == Access::vectors ? 1 : lanes;
-    site.count = static_cast<int>(lesser((g.length - site.first + site.step - 1) >> (kStore == Access::vectors ? 0 : g.lanes_log2), kRun));
+    site.count = static_cast<int>(
+        lesser((g.length - site.first + site.step - 1) >> (kStore == Access::vectors ? 0 : g.lanes_log2), kRun));
     wait_for_previous_kernel();
     if (row >= g.rows || site.count <= 0) return;
     for (int d = 3; d > 0; --d) site.row.at[d] = g.sizes[d - 1].take(row);
@@ -67,7 +68,8 @@ struct Elementwise {
     Accumulator<Out> values[kRun];
     site.template load<T, kLoad>(p.geometry.x, values);
     Post::template apply<Out>(values, p.chain, site);
-    store_run<kRun, kWhole ? kRun : 1>(site.template start_in<Out>(p.geometry.y), site.step * p.geometry.y.strides[4], site.count, values);
+    store_run<kRun, kWhole ? kRun : 1>(site.template start_in<Out>(p.geometry.y), site.step * p.geometry.y.strides[4],
+                                       site.count, values);
   }
 };
 

@@ -25,10 +25,13 @@ FUSIUM_DEVICE void mma(float* d, const u32* a, const u32* b) {
 
 /// d += a b for 8 x 8 results and a sum of 4: one of a strip's two halves.
 FUSIUM_DEVICE void mma_f64(double* d, double a, double b) {
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+d"(d[0]), "+d"(d[1]) : "d"(a), "d"(b));
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+      : "+d"(d[0]), "+d"(d[1])
+      : "d"(a), "d"(b));
 }
 
-/// Tensor cores truncate as they add, which makes a long sum drift. Moving it into an ordinary one now and then cures that.
+/// Tensor cores truncate as they add, which makes a long sum drift. Moving it into an ordinary one now and then cures
+/// that.
 template <int kCount>
 FUSIUM_DEVICE void flush(float (&sums)[kCount], float (&totals)[kCount]) {
   FUSIUM_UNROLL
@@ -43,8 +46,8 @@ FUSIUM_DEVICE void round_to_tf32(u32 (&words)[4]) {
   for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
 }
 
-/// The leading 11 bits of x, after adding `bias` below them, and never infinite in TF32 or bf16. An infinite x then lives in
-/// the remainder alone, and does not turn into the NaN of inf - inf.
+/// The leading 11 bits of x, after adding `bias` below them, and never infinite in TF32 or bf16. An infinite x then
+/// lives in the remainder alone, and does not turn into the NaN of inf - inf.
 FUSIUM_DEVICE u32 leading_bits(float x, u32 bias) {
   constexpr float kLargest = 0x1.fep127F;
 #if __CUDA_ARCH__ >= 860
@@ -55,9 +58,9 @@ FUSIUM_DEVICE u32 leading_bits(float x, u32 bias) {
   return (__float_as_uint(x) + bias) & 0xffffe000;
 }
 
-/// An f32 product in the time of two TF32 ones. With each factor cut into leading bits and a remainder, the leading parts
-/// are multiplied in TF32. The two cross terms are 2^-11 as large, so bf16 does for them, and they are one instruction:
-/// a pair of bf16 takes the place of each TF32. The error is about 2^-21 of a product.
+/// An f32 product in the time of two TF32 ones. With each factor cut into leading bits and a remainder, the leading
+/// parts are multiplied in TF32. The two cross terms are 2^-11 as large, so bf16 does for them, and they are one
+/// instruction: a pair of bf16 takes the place of each TF32. The error is about 2^-21 of a product.
 struct SplitF32 {
   u32 high;
   u32 corrections;
@@ -92,8 +95,8 @@ struct InputFragment {
   }
 };
 
-/// f32 operands as the sums of two TF32 parts, which together keep 23 of their 24 bits. Attention's scores need them: their
-/// errors are exponentiated.
+/// f32 operands as the sums of two TF32 parts, which together keep 23 of their 24 bits. Attention's scores need them:
+/// their errors are exponentiated.
 template <int kCount>
 struct SplitTf32 {
   u32 high[kCount];

@@ -26,15 +26,17 @@ FUSIUM_FUNCTION(operator+, Number<T> a, Number<T> b) { return Number<T>(a.value 
 FUSIUM_FUNCTION(operator-, Number<T> a, Number<T> b) { return Number<T>(a.value - b.value); }
 FUSIUM_FUNCTION(operator*, Number<T> a, Number<T> b) { return Number<T>(a.value * b.value); }
 FUSIUM_FUNCTION(fma, Number<T> a, Number<T> b, Number<T> c) { return Number<T>(a.value * b.value + c.value); }
-FUSIUM_FUNCTION(if_negative, Number<T> x, Number<T> then, Number<T> otherwise) { return x.value < 0 ? then : otherwise; }
+FUSIUM_FUNCTION(if_negative, Number<T> x, Number<T> then, Number<T> otherwise) {
+  return x.value < 0 ? then : otherwise;
+}
 
-#define FUSIUM_IN_PRECISION(name, function)         \
-  FUSIUM_FUNCTION(name, Number<T> x) {              \
-    if constexpr (Number<T>::kWide) {               \
-      return Number<T>(::function(x.value));        \
-    } else {                                        \
-      return Number<T>(::function##f(x.value));     \
-    }                                               \
+#define FUSIUM_IN_PRECISION(name, function)     \
+  FUSIUM_FUNCTION(name, Number<T> x) {          \
+    if constexpr (Number<T>::kWide) {           \
+      return Number<T>(::function(x.value));    \
+    } else {                                    \
+      return Number<T>(::function##f(x.value)); \
+    }                                           \
   }
 FUSIUM_IN_PRECISION(abs, fabs)
 FUSIUM_IN_PRECISION(expm1, expm1)
@@ -95,7 +97,8 @@ FUSIUM_FUNCTION(normal_tail, Number<T> x) {
     return Number<T>(normcdf(-t));
   } else if constexpr (Number<T>::kRough) {
     // Its logarithm, fitted to a relative 7e-5 * (1 + t^2) up to 6, and falling from there on.
-    return Number<T>(fast_exp2(((((-0.00028081463F * t + 0.00554334276F) * t - 0.0478093621F) * t - 0.463743756F) * t - 1.14988574F) * t - 1));
+    return Number<T>(fast_exp2(
+        ((((-0.00028081463F * t + 0.00554334276F) * t - 0.0478093621F) * t - 0.463743756F) * t - 1.14988574F) * t - 1));
   } else {
     return Number<T>(normcdff(-t));
   }

@@ -56,14 +56,21 @@ FUSIUM_DEVICE float fast_reciprocal(float x) {
 template <int kBytes>
 FUSIUM_DEVICE void load_global(u32* words, const void* source, bool wanted) {
   if constexpr (kBytes == 2) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }" : "+r"(words[0]) : "l"(source), "r"(int{wanted}));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
+                 : "+r"(words[0])
+                 : "l"(source), "r"(int{wanted}));
   } else if constexpr (kBytes == 4) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }" : "+r"(words[0]) : "l"(source), "r"(int{wanted}));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+                 : "+r"(words[0])
+                 : "l"(source), "r"(int{wanted}));
   } else if constexpr (kBytes == 8) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }" : "+r"(words[0]), "+r"(words[1]) : "l"(source), "r"(int{wanted}));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(source), "r"(int{wanted}));
   } else {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(source), "r"(int{wanted}));
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(source), "r"(int{wanted}));
     if constexpr (kBytes > 16) load_global<kBytes - 16>(words + 4, static_cast<const u8*>(source) + 16, wanted);
   }
 }
@@ -71,14 +78,17 @@ FUSIUM_DEVICE void load_global(u32* words, const void* source, bool wanted) {
 template <int kBytes>
 FUSIUM_DEVICE void store_global(void* target, const u32* words, bool wanted) {
   if constexpr (kBytes == 2) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.u16 [%0], %2; }" ::"l"(target), "r"(int{wanted}), "r"(words[0]));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.u16 [%0], %2; }" ::"l"(target), "r"(int{wanted}),
+                 "r"(words[0]));
   } else if constexpr (kBytes == 4) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.b32 [%0], %2; }" ::"l"(target), "r"(int{wanted}), "r"(words[0]));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.b32 [%0], %2; }" ::"l"(target), "r"(int{wanted}),
+                 "r"(words[0]));
   } else if constexpr (kBytes == 8) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v2.b32 [%0], {%2, %3}; }" ::"l"(target), "r"(int{wanted}), "r"(words[0]), "r"(words[1]));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v2.b32 [%0], {%2, %3}; }" ::"l"(target),
+                 "r"(int{wanted}), "r"(words[0]), "r"(words[1]));
   } else {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v4.b32 [%0], {%2, %3, %4, %5}; }" ::"l"(target), "r"(int{wanted}), "r"(words[0]),
-                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v4.b32 [%0], {%2, %3, %4, %5}; }" ::"l"(target),
+                 "r"(int{wanted}), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     if constexpr (kBytes > 16) store_global<kBytes - 16>(static_cast<u8*>(target) + 16, words + 4, wanted);
   }
 }

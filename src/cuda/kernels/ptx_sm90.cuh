@@ -46,7 +46,11 @@ struct Barrier {
   }
   /// Arrives at the same barrier of another block in the cluster.
   FUSIUM_DEVICE void arrive_in(int rank) const {
-    asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(address), "r"(rank) : "memory");
+    asm volatile(
+        "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(
+            address),
+        "r"(rank)
+        : "memory");
   }
   FUSIUM_DEVICE void expect(int bytes) const {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
@@ -93,14 +97,17 @@ FUSIUM_DEVICE void tma_load(u32 target, Barrier done, const TensorMap& map, int 
 template <int kCluster = 1>
 FUSIUM_DEVICE void tma_load(u32 target, Barrier done, const TensorMap& map, int x, int y, int z, int w, int v) {
   if constexpr (kCluster == 1) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "
-      "[%1];" ::"r"(target),
-      "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
-      : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "
+        "[%1];" ::"r"(target),
+        "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
+        : "memory");
   } else {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%2, {%3, %4, %5, %6, %7}], [%1], %8;"
-        ::"r"(target), "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v), "h"(u16{(1 << kCluster) - 1}) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%2, "
+        "{%3, %4, %5, %6, %7}], [%1], %8;" ::"r"(target),
+        "r"(done.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v), "h"(u16{(1 << kCluster) - 1})
+        : "memory");
   }
 }
 
@@ -129,15 +136,15 @@ FUSIUM_DEVICE void wait_for_stores() {
 /// The reverse of load_matrices.
 template <bool kTransposed = false>
 FUSIUM_DEVICE void store_matrices(u32 row, const u32* r) {
- if constexpr (kTransposed) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]),
-               "r"(r[2]), "r"(r[3])
-               : "memory");
-} else {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]),
-               "r"(r[2]), "r"(r[3])
-               : "memory");
-}
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]),
+                 "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]),
+                 "r"(r[2]), "r"(r[3])
+                 : "memory");
+  }
 }
 
 /// Which index of a shared operand runs along its tile's rows: that of the sum, or the result's.

@@ -46,8 +46,8 @@ struct Packet {
   FUSIUM_DEVICE void store(T* target, bool wanted) const { store_global<kBytes>(target, words, wanted); }
 };
 
-/// Reads the first `count` of kCount elements, and zeros for the rest. With kVector > 1, `stride` is 1, and `count` is a
-/// multiple of kVector or at least kCount.
+/// Reads the first `count` of kCount elements, and zeros for the rest. With kVector > 1, `stride` is 1, and `count` is
+/// a multiple of kVector or at least kCount.
 template <int kCount, int kVector, class T>
 FUSIUM_DEVICE void load_run(const T* source, i64 stride, int count, Accumulator<T>* values) {
   FUSIUM_UNROLL

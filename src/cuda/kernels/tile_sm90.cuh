@@ -4,8 +4,8 @@
 
 namespace fusium::cuda {
 
-/// Where TMA puts what would be at `address` in rows of kRowBytes: 32, 64 or 128. The 16-byte chunks of each 128 bytes are
-/// permuted, so that the same chunk of eight rows lies in different banks.
+/// Where TMA puts what would be at `address` in rows of kRowBytes: 32, 64 or 128. The 16-byte chunks of each 128 bytes
+/// are permuted, so that the same chunk of eight rows lies in different banks.
 template <int kRowBytes>
 FUSIUM_DEVICE u32 swizzle(u32 address) {
   return address ^ (address >> 3 & (kRowBytes - 16));
@@ -21,7 +21,8 @@ struct SwizzledTile {
   static_assert(kRows % 8 == 0);
 
   /// The `index`-th of a row of tiles that begins `offset` bytes into shared memory, a multiple of kTileAlignment.
-  FUSIUM_DEVICE explicit SwizzledTile(int offset, int index = 0) : start_(static_cast<u32>(offset) / 16 + index * (kBytes / 16)) {}
+  FUSIUM_DEVICE explicit SwizzledTile(int offset, int index = 0)
+      : start_(static_cast<u32>(offset) / 16 + index * (kBytes / 16)) {}
 
   FUSIUM_DEVICE u32 panel(int index) const { return shared_base() + 16 * start_ + index * kPanelSize; }
 
@@ -32,7 +33,9 @@ struct SwizzledTile {
   }
 
   /// The descriptor of the `step`-th 32 bytes of the rows from `first_row`, for a sum that runs along the rows.
-  FUSIUM_DEVICE u64 k_major(int step, int first_row = 0) const { return descriptor(first_row * kRowBytes + step * 32 / kRowBytes * kPanelSize + step * 32 % kRowBytes); }
+  FUSIUM_DEVICE u64 k_major(int step, int first_row = 0) const {
+    return descriptor(first_row * kRowBytes + step * 32 / kRowBytes * kPanelSize + step * 32 % kRowBytes);
+  }
 
   /// The descriptor of the `step`-th 16 rows, for a sum that runs down the columns. Only 16-bit types have this form.
   FUSIUM_DEVICE u64 mn_major(int step) const { return descriptor(step * 16 * kRowBytes); }

@@ -140,7 +140,8 @@ void add_compiler_folders(const std::vector<std::string>& folders) {
 
 Binary compile(const std::string& source, int arch, const DiskCache& cache) {
   const std::string target = fmt::format("--gpu-architecture=sm_{}{}", arch, arch == 90 ? "a" : "");
-  std::vector<const char*> options{target.c_str(), "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose"};
+  std::vector<const char*> options{target.c_str(), "--std=c++20", "--device-as-default-execution-space",
+                                   "--ptxas-options=--verbose"};
   // From 12.9 NVRTC keeps a cache of its own, and a hit there comes without the assembler's report.
   if (nvrtc_version() >= 1209) options.push_back("--no-cache");
 

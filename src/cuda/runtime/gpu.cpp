@@ -74,7 +74,8 @@ Gpu::Aside::~Aside() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
 
 Stream Gpu::Aside::stream() const {
   const std::scoped_lock lock(gpu_.mutex_);
-  if (gpu_.own_stream_ == nullptr) check(driver().cuStreamCreate(&gpu_.own_stream_, CU_STREAM_NON_BLOCKING), "make a stream");
+  if (gpu_.own_stream_ == nullptr)
+    check(driver().cuStreamCreate(&gpu_.own_stream_, CU_STREAM_NON_BLOCKING), "make a stream");
   return gpu_.own_stream_;
 }
 

@@ -39,8 +39,8 @@ class Gpu {
     bool pushed_ = false;
   };
 
-  /// While it lives this thread may allocate, load kernels and work on a stream of Fusium's own, even if another stream is
-  /// being captured: none of that touches the other stream.
+  /// While it lives this thread may allocate, load kernels and work on a stream of Fusium's own, even if another stream
+  /// is being captured: none of that touches the other stream.
   class Aside {
    public:
     explicit Aside(Gpu& gpu);

@@ -18,7 +18,8 @@ class LoadedProgram final : public Step {
 
   void run(const Arguments& given) const override {
     Arguments arguments = given;
-    if (program_.packing) arguments.packed_weight = constant_ != nullptr ? constant_ : given.workspace + program_.packing->offset;
+    if (program_.packing)
+      arguments.packed_weight = constant_ != nullptr ? constant_ : given.workspace + program_.packing->offset;
     launch(first_launch_, functions_.size(), arguments);
   }
 
@@ -34,12 +35,13 @@ class LoadedProgram final : public Step {
 
   void pack_constant(const Packing& packing) {
     const Gpu::Aside aside(gpu_);
-    constant_ = packing.problem.packed_constant(packing.format, packing.bytes, [&](const std::byte* weight, std::byte* target) {
-      std::array<std::byte*, ConvProblem::kFirstOther> operands{};
-      operands[ConvProblem::kWeight] = const_cast<std::byte*>(weight);
-      launch(0, packing.launches, {.operands = operands, .stream = aside.stream(), .packed_weight = target});
-      gpu_.synchronize(aside.stream());
-    });
+    constant_ =
+        packing.problem.packed_constant(packing.format, packing.bytes, [&](const std::byte* weight, std::byte* target) {
+          std::array<std::byte*, ConvProblem::kFirstOther> operands{};
+          operands[ConvProblem::kWeight] = const_cast<std::byte*>(weight);
+          launch(0, packing.launches, {.operands = operands, .stream = aside.stream(), .packed_weight = target});
+          gpu_.synchronize(aside.stream());
+        });
     first_launch_ = packing.launches;
   }
 

@@ -22,11 +22,13 @@ TensorMap TensorMapShape::at(const void* address) const {
                                      : swizzle_bytes_ == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                             : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
-  check(driver().cuTensorMapEncodeTiled(
-            &map, size_of(dtype_) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : tf32_ ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT32, rank_,
-            const_cast<void*>(address), sizes_.data(), &byte_strides_[1], box_.data(), steps_.data(),
-            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  check(driver().cuTensorMapEncodeTiled(&map,
+                                        size_of(dtype_) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                        : tf32_              ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                                             : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                                        rank_, const_cast<void*>(address), sizes_.data(), &byte_strides_[1],
+                                        box_.data(), steps_.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe a tensor to the copy engine");
   return std::bit_cast<TensorMap>(map);
 }

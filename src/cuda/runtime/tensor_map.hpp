@@ -13,8 +13,8 @@ class TensorMapShape {
  public:
   struct Axis {
     i64 size;
-    i64 stride;  ///< In elements. The first axis has 1. Stride 0 makes an axis of size 1: index it with 0.
-    int box;     ///< How much of the axis one copy moves; at most 256.
+    i64 stride;    ///< In elements. The first axis has 1. Stride 0 makes an axis of size 1: index it with 0.
+    int box;       ///< How much of the axis one copy moves; at most 256.
     int step = 1;  ///< A copy takes every step-th element of its box; at most 8.
   };
 

@@ -36,23 +36,28 @@ Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
   while (c.columns > 32 && (form.columns <= c.columns / 2 || blocks() < gpu.multiprocessors)) c.columns /= 2;
   params.column_tiles = ceil_div(form.columns, c.columns);
 
-  program.add({.name = "conv_sm80",
-               .type = fmt::format("ConvSm80<{}, ConvSm80Config{{.columns = {}, .math = F32Math({}), .flush_stages = {}}}, {}>", to_string(p.dtype()), c.columns,
-                                   fmt::underlying(c.math), c.flush_stages, epilogue_type(p, form, {.tile_columns = c.columns, .paired_rows = true}))},
-              {.blocks = static_cast<int>(blocks()), .threads = ConvSm80Config::kThreads, .shared_bytes = ConvSm80Config::kStages * c.stage_bytes()},
-              [params, input, weight, epilogue = EpilogueBinder(p, form)](const Arguments& arguments) {
-                ConvSm80Params<HostChain> bound = params;
-                bound.x.data = input.address(arguments);
-                bound.weight.data = weight.address(arguments);
-                epilogue.bind(arguments, bound.output, bound.chain);
-                return bound;
-              });
+  program.add(
+      {.name = "conv_sm80",
+       .type = fmt::format("ConvSm80<{}, ConvSm80Config{{.columns = {}, .math = F32Math({}), .flush_stages = {}}}, {}>",
+                           to_string(p.dtype()), c.columns, fmt::underlying(c.math), c.flush_stages,
+                           epilogue_type(p, form, {.tile_columns = c.columns, .paired_rows = true}))},
+      {.blocks = static_cast<int>(blocks()),
+       .threads = ConvSm80Config::kThreads,
+       .shared_bytes = ConvSm80Config::kStages * c.stage_bytes()},
+      [params, input, weight, epilogue = EpilogueBinder(p, form)](const Arguments& arguments) {
+        ConvSm80Params<HostChain> bound = params;
+        bound.x.data = input.address(arguments);
+        bound.weight.data = weight.address(arguments);
+        epilogue.bind(arguments, bound.output, bound.chain);
+        return bound;
+      });
   return program;
 }
 
 /// Splits the sum until the narrowest tiles give every multiprocessor two.
 Program plan_sum(const ConvProblem& p, const GpuInfo& gpu) {
-  const i64 tiles = ceil_div(p.y.elements() / p.y.shape[ConvProblem::kChannel], ConvSm80Config::kRows) * ceil_div(p.out_channels(), 32);
+  const i64 tiles = ceil_div(p.y.elements() / p.y.shape[ConvProblem::kChannel], ConvSm80Config::kRows) *
+                    ceil_div(p.out_channels(), 32);
   int splits = most_splits(p, gpu.multiprocessors);
   while (splits > 1 && tiles * splits > 3 * i64{gpu.multiprocessors}) splits /= 2;
   if (splits < 4) return plan_product(p, gpu);

@@ -15,7 +15,8 @@ using enum ConvProblem::Dimension;
 int widest_vector(const TensorDesc& tensor, int dimension, int most) {
   const auto size = static_cast<int>(size_of(tensor.dtype));
   int vector = lesser(most, 16 / size);
-  while (vector > 1 && !(runs_aligned(tensor, dimension, i64{vector} * size) && tensor.shape[dimension] % vector == 0)) vector /= 2;
+  while (vector > 1 && !(runs_aligned(tensor, dimension, i64{vector} * size) && tensor.shape[dimension] % vector == 0))
+    vector /= 2;
   return vector;
 }
 
@@ -29,10 +30,14 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   // Taps are unrolled as far as their weights and a row of inputs fit in registers.
   const int words = c.channels * (wide ? 2 : 1);
   c.taps_w = width.dilation == 1 && width.taps * words <= 32 ? width.taps : 1;
-  c.taps_h = c.taps_w == width.taps && height.dilation == 1 && height.taps <= 7 && c.taps_w * words <= 14 ? height.taps : 1;
+  c.taps_h =
+      c.taps_w == width.taps && height.dilation == 1 && height.taps <= 7 && c.taps_w * words <= 14 ? height.taps : 1;
   c.stride_w = width.stride;
   c.stride_h = height.stride;
-  c.width = width.stride > 4 ? 1 : width.stride > 2 || wide || (width.stride == 2 && c.channels > 1) ? 4 : c.taps_w > 14 ? 16 : 8;
+  c.width = width.stride > 4                                                    ? 1
+            : width.stride > 2 || wide || (width.stride == 2 && c.channels > 1) ? 4
+            : c.taps_w > 14                                                     ? 16
+                                                                                : 8;
   // Without vectors, neighbouring threads must stay close, unless a long filter has more to gain from reuse.
   const bool vectors = widest_vector(p.x, kWidth, 2) > 1 && widest_vector(p.y, kWidth, 2) > 1;
   if (!c.channels_last && !vectors && width.taps <= 5) c.width = lesser(c.width, 2);
@@ -44,10 +49,13 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   if (c.height == 1) c.stride_h = 1;
   if (c.width == 1) c.stride_w = 1;
 
-  c.load_vector = c.channels_last || c.taps_w < width.taps ? 1 : widest_vector(p.x, kWidth, c.width * (c.stride_w % 2 == 0 ? 2 : 1));
+  c.load_vector = c.channels_last || c.taps_w < width.taps
+                      ? 1
+                      : widest_vector(p.x, kWidth, c.width * (c.stride_w % 2 == 0 ? 2 : 1));
   c.skew = width.before == 0 ? 0 : round_up(width.before, c.load_vector) - width.before;
   c.store_vector = c.channels > 1 ? widest_vector(p.y, kChannel, c.channels) : widest_vector(p.y, kWidth, c.width);
-  c.min_blocks = c.taps_h * c.taps_w * c.channels <= 25 && size_of(p.dtype()) * c.channels <= 4 && p.post.size() <= 3 ? 3 : 2;
+  c.min_blocks =
+      c.taps_h * c.taps_w * c.channels <= 25 && size_of(p.dtype()) * c.channels <= 4 && p.post.size() <= 3 ? 3 : 2;
   return c;
 }
 
@@ -59,10 +67,12 @@ TensorDesc pack_weight(const ConvProblem& p, const DepthwiseConfig& c, Program& 
   const i64 row = c.channels_last ? width.taps * tap : round_up(width.taps, 4);
   const i64 channel = c.channels_last ? 1 : row * height.taps * depth.taps;
   const DType dtype = p.dtype() == DType::f64 ? DType::f64 : DType::f32;
-  const TensorDesc packed(dtype, {1, depth.taps, height.taps, width.taps, channels}, {0, row * height.taps, row, tap, channel});
+  const TensorDesc packed(dtype, {1, depth.taps, height.taps, width.taps, channels},
+                          {0, row * height.taps, row, tap, channel});
 
   const std::array<int, 5> order = c.channels_last ? std::array{2, 3, 4, 1, 0} : std::array{0, 1, 2, 3, 4};
-  const TensorDesc target(dtype, subrange(p.weight.shape, 0, 5), {p.out_channels() * channel, channel, row * height.taps, row, tap});
+  const TensorDesc target(dtype, subrange(p.weight.shape, 0, 5),
+                          {p.out_channels() * channel, channel, row * height.taps, row, tap});
   program = plan_elementwise({.x = permuted(p.weight, order), .y = permuted(target, order)});
   program.rebind([](const Arguments& arguments, Operands& operands) {
     operands[ElementwiseProblem::kX] = operands[ConvProblem::kWeight];
@@ -92,22 +102,27 @@ Program plan_depthwise(const ConvProblem& p, const GpuInfo& gpu) {
 
   const std::string chain = chain_type(p.post, [&](const TensorDesc& operand) {
     if (is_per_channel(operand)) return Access::channel;
-    return widest_vector(operand, c.channels > 1 ? kChannel : kWidth, c.store_vector) == c.store_vector ? Access::vectors : Access::elements;
+    return widest_vector(operand, c.channels > 1 ? kChannel : kWidth, c.store_vector) == c.store_vector
+               ? Access::vectors
+               : Access::elements;
   });
-  program.add({.name = "depthwise",
-               .type = fmt::format("Depthwise<{}, {}, DepthwiseConfig{{.channels_last = {}, .channels = {}, .height = {}, .width = {}, .taps_h = {}, .taps_w = {}, "
-                                   ".stride_h = {}, .stride_w = {}, .load_vector = {}, .skew = {}, .store_vector = {}, .min_blocks = {}}}, {}>",
-                                   to_string(p.dtype()), to_string(p.y.dtype), c.channels_last, c.channels, c.height, c.width, c.taps_h, c.taps_w, c.stride_h,
-                                   c.stride_w, c.load_vector, c.skew, c.store_vector, c.min_blocks, chain)},
-              {.blocks = ceil_div(params.threads, DepthwiseConfig::kThreads), .threads = DepthwiseConfig::kThreads},
-              [params, binder = ChainBinder(p.post, p.y.dtype)](const Arguments& arguments) {
-                DepthwiseParams<HostChain> bound = params;
-                bound.x.data = arguments.operands[ConvProblem::kX];
-                bound.y.data = arguments.operands[ConvProblem::kY];
-                bound.weight.data = arguments.packed_weight;
-                binder.bind(arguments.operands.subspan(ConvProblem::kFirstOther), bound.chain);
-                return bound;
-              });
+  program.add(
+      {.name = "depthwise",
+       .type = fmt::format(
+           "Depthwise<{}, {}, DepthwiseConfig{{.channels_last = {}, .channels = {}, .height = {}, .width = {}, .taps_h "
+           "= {}, .taps_w = {}, "
+           ".stride_h = {}, .stride_w = {}, .load_vector = {}, .skew = {}, .store_vector = {}, .min_blocks = {}}}, {}>",
+           to_string(p.dtype()), to_string(p.y.dtype), c.channels_last, c.channels, c.height, c.width, c.taps_h,
+           c.taps_w, c.stride_h, c.stride_w, c.load_vector, c.skew, c.store_vector, c.min_blocks, chain)},
+      {.blocks = ceil_div(params.threads, DepthwiseConfig::kThreads), .threads = DepthwiseConfig::kThreads},
+      [params, binder = ChainBinder(p.post, p.y.dtype)](const Arguments& arguments) {
+        DepthwiseParams<HostChain> bound = params;
+        bound.x.data = arguments.operands[ConvProblem::kX];
+        bound.y.data = arguments.operands[ConvProblem::kY];
+        bound.weight.data = arguments.packed_weight;
+        binder.bind(arguments.operands.subspan(ConvProblem::kFirstOther), bound.chain);
+        return bound;
+      });
   return program;
 }
 

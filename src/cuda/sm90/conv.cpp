@@ -25,11 +25,16 @@ InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuIn
   const bool ordinary = has_ordinary_strides(p.x);
   const InputChoice plain{.in_place = ordinary && input_fits(p, form), .tiling = choose_tiling(p, form, false, gpu)};
   const bool unfolded = form.channels == form.merged * p.in_channels();
-  if (plain.in_place || !ordinary || !unfolded || p.x.shape[kWidth] == 1 || !runs_aligned(p.x, kWidth, TensorMapShape::kAlignment)) return plain;
+  if (plain.in_place || !ordinary || !unfolded || p.x.shape[kWidth] == 1 ||
+      !runs_aligned(p.x, kWidth, TensorMapShape::kAlignment))
+    return plain;
 
-  const double copy = kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
+  const double copy =
+      kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
   const ConvTiling fused = choose_tiling(p, form, true, gpu);
-  return fused.consumers > 0 && fused.cycles < plain.tiling.cycles + copy ? InputChoice{.in_place = true, .tiling = fused} : plain;
+  return fused.consumers > 0 && fused.cycles < plain.tiling.cycles + copy
+             ? InputChoice{.in_place = true, .tiling = fused}
+             : plain;
 }
 
 ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const ConvTiling& t, const GpuInfo& gpu) {
@@ -43,7 +48,8 @@ ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const Con
   s.row_tiles = ceil_div(boxes, t.config.cluster);
   s.column_tiles = ceil_div(form.columns, t.config.columns);
   s.strips = s.column_tiles.value * form.groups;
-  const i64 strip_bytes = i64{form.channels} * form.taps() * t.config.columns * t.config.planes() * static_cast<i64>(size_of(p.dtype()));
+  const i64 strip_bytes =
+      i64{form.channels} * form.taps() * t.config.columns * t.config.planes() * static_cast<i64>(size_of(p.dtype()));
   const i64 fitting = greater(gpu.l2_bytes / 3 / strip_bytes, 8);
   s.band = static_cast<int>(ceil_div<i64>(s.strips, ceil_div<i64>(s.strips, fitting)));
   s.count = s.row_tiles * s.strips;
@@ -52,7 +58,8 @@ ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const Con
 
 PatchLayout make_patch_layout(const ConvProblem& p, const ConvForm& form, const ConvTiling& t) {
   PatchLayout layout{};
-  layout.count = form.taps() / t.config.patch_taps * ceil_div(form.channels, t.config.chunk_bytes / static_cast<int>(size_of(p.dtype())));
+  layout.count = form.taps() / t.config.patch_taps *
+                 ceil_div(form.channels, t.config.chunk_bytes / static_cast<int>(size_of(p.dtype())));
   layout.skew = t.skew;
   layout.pieces = t.pieces;
   layout.piece_step = t.extent[3] * (t.has_halo(2) ? 1 : form.axes[2].stride);
@@ -68,7 +75,8 @@ PatchLayout make_patch_layout(const ConvProblem& p, const ConvForm& form, const 
     layout.pitch[1 + axis] = pitch * (t.has_halo(axis) ? a.stride : 1);
     layout.outer_taps[axis] = t.has_halo(axis) ? 1 : a.taps;
     if (!t.has_halo(axis)) continue;
-    for (int tap = taps; tap < taps * a.taps; ++tap) layout.tap_rows[tap] = static_cast<u16>(layout.tap_rows[tap - taps] + a.dilation * pitch);
+    for (int tap = taps; tap < taps * a.taps; ++tap)
+      layout.tap_rows[tap] = static_cast<u16>(layout.tap_rows[tap - taps] + a.dilation * pitch);
     taps *= a.taps;
   }
   layout.pitch[0] = pitch;
@@ -80,25 +88,41 @@ TensorMapShape input_map(const TensorDesc& x, const ConvForm& form, const ConvTi
     const int step = d == kBatch || t.has_halo(d - 1) ? 1 : form.axes[d - 1].stride;
     return {.size = x.shape[d], .stride = x.strides[d], .box = (t.extent[d] - 1) * step + 1, .step = step};
   };
-  const TensorMapShape::Axis channels{.size = x.shape[kChannel], .stride = x.strides[kChannel], .box = t.config.chunk_bytes / static_cast<int>(size_of(x.dtype))};
+  const TensorMapShape::Axis channels{.size = x.shape[kChannel],
+                                      .stride = x.strides[kChannel],
+                                      .box = t.config.chunk_bytes / static_cast<int>(size_of(x.dtype))};
   const bool first = t.config.transposes;
-  return {x.dtype, {first ? side(kWidth) : channels, first ? channels : side(kWidth), side(kHeight), side(kDepth), side(kBatch)},
-          first ? 0 : t.config.chunk_bytes, t.config.math == F32Math::tf32};
+  return {x.dtype,
+          {first ? side(kWidth) : channels, first ? channels : side(kWidth), side(kHeight), side(kDepth), side(kBatch)},
+          first ? 0 : t.config.chunk_bytes,
+          t.config.math == F32Math::tf32};
 }
 
 TensorMapShape weight_map(const TensorDesc& w, const ConvSm90Config& c) {
-  const auto side = [&](int d, int box) { return TensorMapShape::Axis{.size = w.shape[d], .stride = w.strides[d], .box = box}; };
-  return {w.dtype, {side(4, c.chunk_bytes / static_cast<int>(size_of(w.dtype))), side(2, c.columns / c.cluster), side(3, 1), side(1, 1), side(0, 1)},
-          c.chunk_bytes, c.math == F32Math::tf32};
+  const auto side = [&](int d, int box) {
+    return TensorMapShape::Axis{.size = w.shape[d], .stride = w.strides[d], .box = box};
+  };
+  return {w.dtype,
+          {side(4, c.chunk_bytes / static_cast<int>(size_of(w.dtype))), side(2, c.columns / c.cluster), side(3, 1),
+           side(1, 1), side(0, 1)},
+          c.chunk_bytes,
+          c.math == F32Math::tf32};
 }
 
 TensorMapShape slab_map(const TensorDesc& tensor, const ConvTiling& t) {
-  const auto side = [&](int d, int box) { return TensorMapShape::Axis{.size = tensor.shape[d], .stride = tensor.strides[d], .box = box}; };
+  const auto side = [&](int d, int box) {
+    return TensorMapShape::Axis{.size = tensor.shape[d], .stride = tensor.strides[d], .box = box};
+  };
   const auto channels = side(kChannel, t.slab_columns);
   const auto width = side(kWidth, t.slabs.piece_width.value);
   const bool first = t.slab == Access::slab_channels_first;
-  const int swizzle = !first ? t.slab_columns * static_cast<int>(size_of(tensor.dtype)) : t.slabs.swizzle_mask == 0 ? 0 : static_cast<int>(t.slabs.swizzle_mask) + 16;
-  return {tensor.dtype, {first ? width : channels, first ? channels : width, side(kHeight, t.box[2]), side(kDepth, t.box[1]), side(kBatch, t.box[0])}, swizzle};
+  const int swizzle = !first                      ? t.slab_columns * static_cast<int>(size_of(tensor.dtype))
+                      : t.slabs.swizzle_mask == 0 ? 0
+                                                  : static_cast<int>(t.slabs.swizzle_mask) + 16;
+  return {tensor.dtype,
+          {first ? width : channels, first ? channels : width, side(kHeight, t.box[2]), side(kDepth, t.box[1]),
+           side(kBatch, t.box[0])},
+          swizzle};
 }
 
 Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
@@ -123,46 +147,58 @@ Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
 
   const PostStep* staged = is_slab(t.slab) ? staged_step(p) : nullptr;
   const bool reads_past_group = form.groups > 1 && input.group_pitch * size_of(p.dtype()) % c.chunk_bytes != 0;
-  const std::string epilogue = epilogue_type(p, form, {.tile_columns = c.columns, .paired_rows = t.box[3] % 2 == 0, .reads_past_group = reads_past_group, .slab = t.slab, .slab_columns = t.slab_columns, .staged_operand = staged != nullptr ? &staged->other : nullptr});
+  const std::string epilogue = epilogue_type(p, form,
+                                             {.tile_columns = c.columns,
+                                              .paired_rows = t.box[3] % 2 == 0,
+                                              .reads_past_group = reads_past_group,
+                                              .slab = t.slab,
+                                              .slab_columns = t.slab_columns,
+                                              .staged_operand = staged != nullptr ? &staged->other : nullptr});
   KernelSource kernel{
       .name = "conv_sm90",
-      .type = fmt::format("ConvSm90<{}, ConvSm90Config{{.columns = {}, .strips = {}, .chunk_bytes = {}, .patch_taps = {}, .stage_taps = {}, .gathers = {}, "
+      .type = fmt::format("ConvSm90<{}, ConvSm90Config{{.columns = {}, .strips = {}, .chunk_bytes = {}, .patch_taps = "
+                          "{}, .stage_taps = {}, .gathers = {}, "
                           ".transposes = {}, .math = F32Math({}), .flush_stages = {}, .cluster = {}}}, {}>",
-                          to_string(p.dtype()), c.columns, c.strips, c.chunk_bytes, c.patch_taps, c.stage_taps, c.gathers, c.transposes,
-                          fmt::underlying(c.math), c.flush_stages, c.cluster, epilogue),
+                          to_string(p.dtype()), c.columns, c.strips, c.chunk_bytes, c.patch_taps, c.stage_taps,
+                          c.gathers, c.transposes, fmt::underlying(c.math), c.flush_stages, c.cluster, epilogue),
       .wgmma = {{p.dtype(), c.product_columns()}}};
   if (c.math == F32Math::split) kernel.wgmma.push_back({DType::bf16, c.product_columns()});
 
-  program.add(std::move(kernel),
-              {.blocks = lesser(params.schedule.count, gpu.multiprocessors / c.cluster) * c.cluster,
-               .threads = 128 * t.consumers + 32 * c.producer_warps(),
-               .shared_bytes = params.barrier_offset + ConvSm90Config::kBarrierBytes,
-               .cluster = c.cluster},
-              [params, input, weight, x_shape = input_map(input.desc, form, t), weight_shape = weight_map(weight.desc, c),
-               y_shape = is_slab(t.slab) ? std::optional(slab_map(p.y, t)) : std::nullopt,
-               operand_shape = staged != nullptr ? std::optional(slab_map(staged->other, t)) : std::nullopt,
-               operand = staged != nullptr ? ConvProblem::kFirstOther + (staged - p.post.data()) : 0,
-               binder = EpilogueBinder(p, form)](const Arguments& arguments) {
-                ConvSm90Params<HostChain> bound = params;
-                bound.x = x_shape.at(input.address(arguments));
-                bound.weight = weight_shape.at(weight.address(arguments));
-                if (y_shape) bound.y = y_shape->at(arguments.operands[ConvProblem::kY]);
-                if (operand_shape) bound.operand = operand_shape->at(arguments.operands[operand]);
-                binder.bind(arguments, bound.output, bound.chain);
-                return bound;
-              });
+  program.add(
+      std::move(kernel),
+      {.blocks = lesser(params.schedule.count, gpu.multiprocessors / c.cluster) * c.cluster,
+       .threads = 128 * t.consumers + 32 * c.producer_warps(),
+       .shared_bytes = params.barrier_offset + ConvSm90Config::kBarrierBytes,
+       .cluster = c.cluster},
+      [params, input, weight, x_shape = input_map(input.desc, form, t), weight_shape = weight_map(weight.desc, c),
+       y_shape = is_slab(t.slab) ? std::optional(slab_map(p.y, t)) : std::nullopt,
+       operand_shape = staged != nullptr ? std::optional(slab_map(staged->other, t)) : std::nullopt,
+       operand = staged != nullptr ? ConvProblem::kFirstOther + (staged - p.post.data()) : 0,
+       binder = EpilogueBinder(p, form)](const Arguments& arguments) {
+        ConvSm90Params<HostChain> bound = params;
+        bound.x = x_shape.at(input.address(arguments));
+        bound.weight = weight_shape.at(weight.address(arguments));
+        if (y_shape) bound.y = y_shape->at(arguments.operands[ConvProblem::kY]);
+        if (operand_shape) bound.operand = operand_shape->at(arguments.operands[operand]);
+        binder.bind(arguments, bound.output, bound.chain);
+        return bound;
+      });
   return program;
 }
 
 /// Splits the sum if that saves more than the kernel that adds the parts takes.
 Program plan_sum(const ConvProblem& p, const GpuInfo& gpu) {
-  const auto cycles_of = [&](const ConvProblem& problem) { return choose_input(problem, make_form(problem), gpu).tiling.cycles; };
+  const auto cycles_of = [&](const ConvProblem& problem) {
+    return choose_input(problem, make_form(problem), gpu).tiling.cycles;
+  };
   const int most = most_splits(p, gpu.multiprocessors);
   int best = 1;
   double shortest = most > 1 ? cycles_of(p) : 0;
   for (int splits = 2; splits <= most && shortest > kLaunchCycles; splits *= 2) {
     const ConvProblem parts = split_problem(p, splits);
-    if (const double cycles = cycles_of(parts) + kLaunchCycles + 3 * static_cast<double>(parts.y.bytes()) / kMemoryBytesPerCycle + 100 * splits; cycles < shortest) {
+    if (const double cycles = cycles_of(parts) + kLaunchCycles +
+                              3 * static_cast<double>(parts.y.bytes()) / kMemoryBytesPerCycle + 100 * splits;
+        cycles < shortest) {
       shortest = cycles;
       best = splits;
     }

@@ -5,13 +5,13 @@
 #include <cmath>
 #include <numeric>
 
-
 namespace fusium::cuda::sm90 {
 namespace {
 
 constexpr int kMaxBox = 256;  // TMA's limit on each side.
 
-/// A few sizes worth trying along one axis, at most `most`: each cuts `length` as evenly as it can into multiples of `unit`.
+/// A few sizes worth trying along one axis, at most `most`: each cuts `length` as evenly as it can into multiples of
+/// `unit`.
 class Sides {
  public:
   Sides(int length, int most, int unit, int tries) {
@@ -33,16 +33,24 @@ class Sides {
 class Search {
  public:
   Search(const ConvProblem& p, const ConvForm& form, bool transposes, const GpuInfo& gpu)
-      : form_(form), gpu_(gpu), transposes_(transposes), math_(math_of(p)), flush_steps_(steps_between_flushes(p, form)),
+      : form_(form),
+        gpu_(gpu),
+        transposes_(transposes),
+        math_(math_of(p)),
+        flush_steps_(steps_between_flushes(p, form)),
         element_bytes_(static_cast<int>(size_of(p.dtype()))),
         output_bytes_(static_cast<int>(size_of(p.y.dtype))),
         width_is_contiguous_(p.y.strides[ConvProblem::kWidth] == 1),
-        slab_(form.phases[0].value * form.phases[1].value * form.phases[2].value == 1 ? slab_kind(p.y) : Access::elements),
-        has_operand_(std::ranges::any_of(p.post, [](const PostStep& step) { return is_binary(step.kind) && !is_per_channel(step.other); })),
- memory_cycles_(static_cast<double>((p.x.elements() + p.weight.elements()) * element_bytes_) / kMemoryBytesPerCycle) {}
+        slab_(form.phases[0].value * form.phases[1].value * form.phases[2].value == 1 ? slab_kind(p.y)
+                                                                                      : Access::elements),
+        has_operand_(std::ranges::any_of(
+            p.post, [](const PostStep& step) { return is_binary(step.kind) && !is_per_channel(step.other); })),
+        memory_cycles_(static_cast<double>((p.x.elements() + p.weight.elements()) * element_bytes_) /
+                       kMemoryBytesPerCycle) {}
 
-  /// Four kinds of tile: the two largest that registers allow, a small one, and one narrow enough that a few rows occupy
-  /// every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four kernels.
+  /// Four kinds of tile: the two largest that registers allow, a small one, and one narrow enough that a few rows
+  /// occupy every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four
+  /// kernels.
   ConvTiling run() {
     const int most = flush_steps_ > 0 ? 128 : 256;
     const auto even = [&](int limit) {
@@ -66,15 +74,26 @@ class Search {
  private:
   void try_kind(int columns, int strips, int cluster) {
     ConvTiling t;
-    t.config = {.columns = columns, .strips = strips, .chunk_bytes = 0, .patch_taps = 0, .stage_taps = 0, .gathers = false,
-                .transposes = transposes_, .math = math_, .flush_stages = 0, .cluster = cluster};
+    t.config = {.columns = columns,
+                .strips = strips,
+                .chunk_bytes = 0,
+                .patch_taps = 0,
+                .stage_taps = 0,
+                .gathers = false,
+                .transposes = transposes_,
+                .math = math_,
+                .flush_stages = 0,
+                .cluster = cluster};
     const i64 channel_bytes = i64{form_.channels} * element_bytes_;
     for (t.halo_axes = transposes_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
       if (t.halo_axes > (transposes_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
       for (const int chunk : {128, 64, 32}) {
         // A narrower chunk is for channels that would leave a wider one part empty, or for a patch that is too large.
         const bool less_padding = chunk == 128 || round_up(channel_bytes, chunk) < round_up(channel_bytes, 2 * chunk);
-        if (transposes_ ? chunk != 64 : (chunk > 32 && channel_bytes <= chunk / 2) || (!less_padding && (chunk == 32 || t.halo_axes == 0))) continue;
+        if (transposes_
+                ? chunk != 64
+                : (chunk > 32 && channel_bytes <= chunk / 2) || (!less_padding && (chunk == 32 || t.halo_axes == 0)))
+          continue;
         t.config.chunk_bytes = chunk;
         if (!choose_stage(t)) continue;
         for (t.consumers = 2; t.consumers >= (strips == 1 && cluster == 1 ? 1 : 2); --t.consumers) try_boxes(t);
@@ -149,11 +168,15 @@ class Search {
     const int rows = 64 * c.strips * t.consumers;
     const int steps = form_.taps() * ceil_div(form_.channels, 32 / element_bytes_);
     t.slab = slab_;
-    for (t.slab_columns = (first && rows > 128 ? 64 : 128) / output_bytes_; is_slab(slab_) && t.slab_columns >= 16; t.slab_columns /= 2) {
-      if (c.columns % t.slab_columns != 0 || (form_.groups > 1 && form_.group_out() % t.slab_columns != 0) || !shape_slab(t, rows)) continue;
+    for (t.slab_columns = (first && rows > 128 ? 64 : 128) / output_bytes_; is_slab(slab_) && t.slab_columns >= 16;
+         t.slab_columns /= 2) {
+      if (c.columns % t.slab_columns != 0 || (form_.groups > 1 && form_.group_out() % t.slab_columns != 0) ||
+          !shape_slab(t, rows))
+        continue;
       const int in_tile = c.columns / t.slab_columns;
       // A short sum needs little of the other buffers, and leaves the outputs little time to drain.
-      const int wanted = std::clamp(steps <= 16 ? 128 : 64 * 1024 / t.slabs.stride, 1, lesser(steps <= 16 ? 2 * in_tile : in_tile, ConvSm90Config::kMaxStages));
+      const int wanted = std::clamp(steps <= 16 ? 128 : 64 * 1024 / t.slabs.stride, 1,
+                                    lesser(steps <= 16 ? 2 * in_tile : in_tile, ConvSm90Config::kMaxStages));
       for (t.slabs.count = wanted; t.slabs.count >= lesser(in_tile, 2); --t.slabs.count) {
         if (choose_buffers(t) && (t.slabs.count <= 2 || steps <= 16 || t.weight_stages >= 3)) return true;
       }
@@ -186,11 +209,14 @@ class Search {
 
   bool choose_buffers(ConvTiling& t) const {
     const ConvSm90Config& c = t.config;
-    t.patch_stride = round_up(greater(t.patch_rows(), c.gathers ? 0 : 64 * c.strips * t.consumers) * c.chunk_bytes, kTileAlignment);
-    const int room = gpu_.shared_bytes - ConvSm90Config::kBarrierBytes - t.slabs.count * t.slabs.stride - (transposes_ ? 2 * t.patch_stride : 0);
+    t.patch_stride =
+        round_up(greater(t.patch_rows(), c.gathers ? 0 : 64 * c.strips * t.consumers) * c.chunk_bytes, kTileAlignment);
+    const int room = gpu_.shared_bytes - ConvSm90Config::kBarrierBytes - t.slabs.count * t.slabs.stride -
+                     (transposes_ ? 2 * t.patch_stride : 0);
     // Both rings reach about equally far ahead.
     const int stages_in_patch = c.patch_taps / c.stage_taps;
-    const int patches = std::clamp(room / (t.patch_stride + stages_in_patch * c.stage_bytes()), 2, ConvSm90Config::kMaxStages);
+    const int patches =
+        std::clamp(room / (t.patch_stride + stages_in_patch * c.stage_bytes()), 2, ConvSm90Config::kMaxStages);
     t.weight_stages = lesser((room - patches * t.patch_stride) / c.stage_bytes(), ConvSm90Config::kMaxStages);
     t.patch_stages = transposes_ ? 2 : patches;
     t.raw_stages = transposes_ ? patches : 0;
@@ -205,7 +231,8 @@ class Search {
     constexpr double kStepLatency = 85;  // Each step of a sum waits for the one before.
     constexpr double kLoadLatency = 1200;
     const ConvSm90Config& c = t.config;
-    const double patches = static_cast<double>(form_.taps() / c.patch_taps) * ceil_div(form_.channels, c.chunk_bytes / element_bytes_);
+    const double patches =
+        static_cast<double>(form_.taps() / c.patch_taps) * ceil_div(form_.channels, c.chunk_bytes / element_bytes_);
     const double stages = patches * (c.patch_taps / c.stage_taps);
     const double products = patches * c.patch_taps * (c.chunk_bytes / 32) * c.strips * t.consumers;
     const double patch_bytes = patches * t.patch_rows() * c.chunk_bytes;
@@ -213,23 +240,31 @@ class Search {
 
     // ldmatrix reads eight rows at once, which share banks if they are strided or run over the end of a line.
     const int w = t.box[3];
-    const double conflicts = (t.has_halo(2) ? std::gcd(form_.axes[2].stride, 8) : 1) * (t.extent[3] != w && w % 8 != 0 ? 1 + lesser(6.0 / w, 1) : 1);
+    const double conflicts = (t.has_halo(2) ? std::gcd(form_.axes[2].stride, 8) : 1) *
+                             (t.extent[3] != w && w % 8 != 0 ? 1 + lesser(6.0 / w, 1) : 1);
     const double steps = products / c.strips / t.consumers;
-    const double tensor = std::max(products * c.planes() * c.columns / 2 + stages * 20, steps * kStepLatency * (c.gathers ? 1.6 : 1));
-    const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) + (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
+    const double tensor =
+        std::max(products * c.planes() * c.columns / 2 + stages * 20, steps * kStepLatency * (c.gathers ? 1.6 : 1));
+    const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) +
+                          (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
     const double run_bytes = transposes_ ? t.extent[3] * element_bytes_ : c.chunk_bytes;
     const double l2 = (patch_bytes * (1 + 24 / run_bytes) / 1.2 + weight_bytes / c.cluster) / kL2BytesPerCycle;
-    const double latency = kLoadLatency * std::max(patches / (greater(t.patch_stages, t.raw_stages) - 0.5), stages / t.weight_stages);
-    const double sector_use = width_is_contiguous_ && w < form_.axes[2].out ? lesser(w * form_.inner_phases * output_bytes_ / 64.0, 1) : 1;
+    const double latency =
+        kLoadLatency * std::max(patches / (greater(t.patch_stages, t.raw_stages) - 0.5), stages / t.weight_stages);
+    const double sector_use =
+        width_is_contiguous_ && w < form_.axes[2].out ? lesser(w * form_.inner_phases * output_bytes_ / 64.0, 1) : 1;
     const double direct = (width_is_contiguous_ ? 16 : 10) * (has_operand_ ? 2 : 1);
-    const double staged = t.slab_columns * output_bytes_ < kPanelBytes && !width_is_contiguous_ && c.columns > t.slab_columns ? 5 : 4;
+    const double staged =
+        t.slab_columns * output_bytes_ < kPanelBytes && !width_is_contiguous_ && c.columns > t.slab_columns ? 5 : 4;
     const double epilogue = 300 + c.strips * c.columns * (is_slab(t.slab) ? staged : direct) / sector_use;
 
     double row_tiles = ceil_div(form_.batch, t.box[0]);
     for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
-    const double tiles = std::ceil(row_tiles / c.cluster) * c.cluster * form_.groups * ceil_div(form_.columns, c.columns);
+    const double tiles =
+        std::ceil(row_tiles / c.cluster) * c.cluster * form_.groups * ceil_div(form_.columns, c.columns);
     const double slowest = std::max({tensor, shared, l2, latency});
-    const double cycles = std::ceil(tiles / gpu_.multiprocessors) * (slowest + 0.1 * (shared + l2) + epilogue) + 300 * c.cluster;
+    const double cycles =
+        std::ceil(tiles / gpu_.multiprocessors) * (slowest + 0.1 * (shared + l2) + epilogue) + 300 * c.cluster;
     return std::max(cycles, memory_cycles_ + 0.1 * cycles);
   }
 
@@ -251,14 +286,18 @@ class Search {
 
 Access slab_kind(const TensorDesc& tensor) {
   const auto is_contiguous = [&](int dimension) {
-    return runs_aligned(tensor, dimension, 16) && tensor.shape[dimension] * size_of(tensor.dtype) % 16 == 0 && has_ordinary_strides(tensor);
+    return runs_aligned(tensor, dimension, 16) && tensor.shape[dimension] * size_of(tensor.dtype) % 16 == 0 &&
+           has_ordinary_strides(tensor);
   };
-  return is_contiguous(ConvProblem::kChannel) ? Access::slab_channels_last : is_contiguous(ConvProblem::kWidth) ? Access::slab_channels_first : Access::elements;
+  return is_contiguous(ConvProblem::kChannel) ? Access::slab_channels_last
+         : is_contiguous(ConvProblem::kWidth) ? Access::slab_channels_first
+                                              : Access::elements;
 }
 
 const PostStep* staged_step(const ConvProblem& p) {
   const auto step = std::ranges::find_if(p.post, [&](const PostStep& s) {
-    return is_binary(s.kind) && !is_per_channel(s.other) && s.other.dtype == p.y.dtype && slab_kind(s.other) == slab_kind(p.y);
+    return is_binary(s.kind) && !is_per_channel(s.other) && s.other.dtype == p.y.dtype &&
+           slab_kind(s.other) == slab_kind(p.y);
   });
   return step == p.post.end() ? nullptr : &*step;
 }

@@ -14,10 +14,11 @@ class ConvNode final : public WeightedNode {
         groups_(options.groups),
         transposed_(options.transposed) {
     const auto& [x, weight, bias, post] = operands;
-    if (spatial_ < 1 || spatial_ > 3) invalid("{}: {} has {} dimension(s); expected 3, 4 or 5", name, weight.described(), weight.desc.rank());
+    if (spatial_ < 1 || spatial_ > 3)
+      invalid("{}: {} has {} dimension(s); expected 3, 4 or 5", name, weight.described(), weight.desc.rank());
     if (x.desc.rank() != spatial_ + 2 && x.desc.rank() != spatial_ + 1) {
-      invalid("{}: {} has {} dimension(s); expected {}, as '{}' has, or {} without a batch", name, x.described(), x.desc.rank(), spatial_ + 2,
-              weight.name, spatial_ + 1);
+      invalid("{}: {} has {} dimension(s); expected {}, as '{}' has, or {} without a batch", name, x.described(),
+              x.desc.rank(), spatial_ + 2, weight.name, spatial_ + 1);
     }
     shape = x.desc.shape;
     shape[channel_axis()] = output_channels(x, weight);
@@ -34,7 +35,8 @@ class ConvNode final : public WeightedNode {
     }
     check_limit("the number of pixels", pixels);
     check_limit("the number of taps times channels", depth);
-    check_limit("the number of channels", static_cast<double>(greater(shape[channel_axis()], x.desc.shape[channel_axis()])));
+    check_limit("the number of channels",
+                static_cast<double>(greater(shape[channel_axis()], x.desc.shape[channel_axis()])));
     set_links(bias, channel_axis(), post, shape);
   }
 
@@ -43,7 +45,8 @@ class ConvNode final : public WeightedNode {
     const Value& x = *inputs[0];
     TailOperands operands(x, broadcast_to(x.desc, x.desc.shape), tail);
     const int channel = x.desc.rank() - spatial_ - 1;
-    const std::array order{channel - 1, spatial_index(0, channel + 1), spatial_index(1, channel + 1), spatial_index(2, channel + 1), channel};
+    const std::array order{channel - 1, spatial_index(0, channel + 1), spatial_index(1, channel + 1),
+                           spatial_index(2, channel + 1), channel};
     for (TensorDesc& desc : operands.descs) desc = permuted(desc, order);
 
     ConvProblem problem;
@@ -51,7 +54,8 @@ class ConvNode final : public WeightedNode {
     problem.transposed = transposed_;
     // The groups divide the weight's first dimension.
     const TensorDesc& w = inputs[1]->desc;
-    const std::array weight_order{-1, transposed_ ? 1 : 0, spatial_index(0, 2), spatial_index(1, 2), spatial_index(2, 2), transposed_ ? 0 : 1};
+    const std::array weight_order{
+        -1, transposed_ ? 1 : 0, spatial_index(0, 2), spatial_index(1, 2), spatial_index(2, 2), transposed_ ? 0 : 1};
     problem.weight = permuted(w, weight_order);
     problem.weight.shape[ConvProblem::kGroup] = groups_;
     problem.weight.strides[ConvProblem::kGroup] = w.shape[0] / groups_ * w.strides[0];
@@ -64,25 +68,29 @@ class ConvNode final : public WeightedNode {
  private:
   [[nodiscard]] int channel_axis() const { return -spatial_ - 1; }
   /// Where depth, height or width is in a tensor whose spatial dimensions begin at `first`; negative if it has none.
-  [[nodiscard]] int spatial_index(int axis, int first) const { return axis < 3 - spatial_ ? -1 : first + axis - (3 - spatial_); }
+  [[nodiscard]] int spatial_index(int axis, int first) const {
+    return axis < 3 - spatial_ ? -1 : first + axis - (3 - spatial_);
+  }
 
   [[nodiscard]] i64 output_channels(const Value& x, const Value& weight) const {
     const Dims& w = weight.desc.shape;
     if (groups_ < 1) invalid("{}: groups is {}; expected at least 1", name, groups_);
     check_limit("the number of groups or channels", static_cast<double>(std::max({groups_, w[0], w[1]})));
     if (w[0] % groups_ != 0) {
-      invalid("{}: {} has {} {} channels; expected a multiple of groups, {}", name, weight.described(), w[0], transposed_ ? "input" : "output", groups_);
+      invalid("{}: {} has {} {} channels; expected a multiple of groups, {}", name, weight.described(), w[0],
+              transposed_ ? "input" : "output", groups_);
     }
     if (const i64 expected = transposed_ ? w[0] : w[1] * groups_; x.desc.shape[channel_axis()] != expected) {
-      invalid("{}: {} has {} channels; expected {}, for {} with groups = {}", name, x.described(), x.desc.shape[channel_axis()], expected,
-              weight.described(), groups_);
+      invalid("{}: {} has {} channels; expected {}, for {} with groups = {}", name, x.described(),
+              x.desc.shape[channel_axis()], expected, weight.described(), groups_);
     }
     return transposed_ ? w[1] * groups_ : w[0];
   }
 
   [[nodiscard]] i64 option(std::string_view what, const PerAxis& values, int axis, i64 least) const {
     if (values.size() != 1 && values.size() != spatial_) {
-      invalid("{}: {} is {}; expected one value, or {}, one for each spatial dimension", name, what, to_string(values), spatial_);
+      invalid("{}: {} is {}; expected one value, or {}, one for each spatial dimension", name, what, to_string(values),
+              spatial_);
     }
     const i64 value = values[values.size() == 1 ? 0 : axis];
     if (value < least) invalid("{}: {} is {}; expected at least {}", name, what, value, least);
@@ -98,7 +106,8 @@ class ConvNode final : public WeightedNode {
     const i64 before = option("padding", options.padding, axis, 0);
     const i64 padding = before + option("padding", options.padding_after.value_or(options.padding), axis, 0);
     const i64 extra = option("output_padding", options.output_padding, axis, 0);
-    if (taps < 1) invalid("{}: {} has no taps in spatial dimension {}; expected at least 1", name, weight.described(), axis);
+    if (taps < 1)
+      invalid("{}: {} has no taps in spatial dimension {}; expected at least 1", name, weight.described(), axis);
     check_limit("a size", static_cast<double>(greater(in, taps)));
     if (const i64 limit = transposed_ ? greater(stride, dilation) : 1; extra >= limit) {
       invalid("{}: output_padding is {}; expected less than {}, {}", name, extra, limit,
@@ -109,11 +118,12 @@ class ConvNode final : public WeightedNode {
     const i64 padded = transposed_ ? (in - 1) * stride + kernel + extra : in + padding;
     check_limit("a padded size", static_cast<double>(padded));
     if (!transposed_ && kernel > padded) {
-      invalid("{}: the kernel of '{}' spans {} in spatial dimension {}; expected at most {}, the padded size of '{}'", name, weight.name, kernel,
-              axis, padded, x.name);
+      invalid("{}: the kernel of '{}' spans {} in spatial dimension {}; expected at most {}, the padded size of '{}'",
+              name, weight.name, kernel, axis, padded, x.name);
     }
     if (transposed_ && padding >= padded) {
-      invalid("{}: padding removes {} in spatial dimension {}; expected less than {}, the size of the output before it", name, padding, axis, padded);
+      invalid("{}: padding removes {} in spatial dimension {}; expected less than {}, the size of the output before it",
+              name, padding, axis, padded);
     }
     return {.in = static_cast<int>(in),
             .out = static_cast<int>(transposed_ ? padded - padding : (padded - kernel) / stride + 1),

@@ -11,7 +11,9 @@ namespace {
 
 class ElementwiseNode final : public ChainNode {
  public:
-  void lower_with(const Tail& tail, std::vector<Call>& calls) const override { lower_elementwise(*inputs[0], tail, calls); }
+  void lower_with(const Tail& tail, std::vector<Call>& calls) const override {
+    lower_elementwise(*inputs[0], tail, calls);
+  }
 
   [[nodiscard]] std::optional<std::vector<Link>> links_after(const Value& value) const override {
     if (value.desc.shape != outputs[0]->desc.shape) return std::nullopt;
@@ -44,7 +46,8 @@ void lower_elementwise(const Value& x, const Tail& tail, std::vector<Call>& call
   for (TensorDesc& desc : operands.descs) desc = permuted(desc, order);
 
   const OuterLoop loop(operands.descs, y.rank(), 5);
-  operands.emit(ElementwiseProblem{.x = operands.descs[0], .y = operands.descs[1], .post = operands.chain()}, loop, {}, calls);
+  operands.emit(ElementwiseProblem{.x = operands.descs[0], .y = operands.descs[1], .post = operands.chain()}, loop, {},
+                calls);
 }
 
 const Value& add_elementwise(GraphState& graph, const Value& x, const Link& link) {
@@ -54,7 +57,8 @@ const Value& add_elementwise(GraphState& graph, const Value& x, const Link& link
   const std::optional<Dims> shape = broadcast_shapes(x.desc.shape, other.desc.shape);
   if (!shape) invalid("{}: {} and {} do not broadcast", node->name, x.described(), other.described());
   node->set_links(nullptr, 0, {&link, 1}, *shape);
-  return graph.add_node(std::move(node), {x.desc.dtype, *shape, dense_strides_like(*shape, (x.desc.shape == *shape ? x : other).desc)});
+  return graph.add_node(std::move(node),
+                        {x.desc.dtype, *shape, dense_strides_like(*shape, (x.desc.shape == *shape ? x : other).desc)});
 }
 
 const Value& add_copy(GraphState& graph, const Value& x) {

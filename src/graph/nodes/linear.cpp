@@ -7,12 +7,15 @@ namespace {
 
 class LinearNode final : public WeightedNode {
  public:
-  LinearNode(std::string node_name, const WeightedInputs& operands, bool tf32) : WeightedNode(std::move(node_name), operands, tf32) {
+  LinearNode(std::string node_name, const WeightedInputs& operands, bool tf32)
+      : WeightedNode(std::move(node_name), operands, tf32) {
     const auto& [x, weight, bias, post] = operands;
     if (x.desc.rank() < 1) invalid("{}: '{}' has no dimensions; expected (..., K)", name, x.name);
-    if (weight.desc.rank() != 2) invalid("{}: {} has {} dimension(s); expected 2, (N, K)", name, weight.described(), weight.desc.rank());
+    if (weight.desc.rank() != 2)
+      invalid("{}: {} has {} dimension(s); expected 2, (N, K)", name, weight.described(), weight.desc.rank());
     if (weight.desc.shape[1] != x.desc.shape[-1]) {
-      invalid("{}: {} has K = {}; expected {}, the last size of {}", name, weight.described(), weight.desc.shape[1], x.desc.shape[-1], x.described());
+      invalid("{}: {} has K = {}; expected {}, the last size of {}", name, weight.described(), weight.desc.shape[1],
+              x.desc.shape[-1], x.described());
     }
     shape = x.desc.shape;
     shape[-1] = 1;
@@ -28,7 +31,8 @@ class LinearNode final : public WeightedNode {
     const TensorDesc& w = inputs[1]->desc;
     TailOperands operands(x, broadcast_to(x.desc, x.desc.shape), tail);
     ConvProblem problem;
-    problem.weight = {w.dtype, {1, w.shape[0], 1, 1, 1, w.shape[1]}, {0, w.strides[0], 0, 0, 0, w.strides[1]}, w.alignment};
+    problem.weight = {
+        w.dtype, {1, w.shape[0], 1, 1, 1, w.shape[1]}, {0, w.strides[0], 0, 0, 0, w.strides[1]}, w.alignment};
     emit(std::move(problem), operands, calls);
   }
 

@@ -17,7 +17,8 @@ class ViewNode final : public Node {
   }
 
   void lower(const Needed&, std::vector<Call>& calls) const override {
-    if (outputs[0]->role == Role::output) lower_elementwise(view_, {.name = name, .links = {}, .result = outputs[0]}, calls);
+    if (outputs[0]->role == Role::output)
+      lower_elementwise(view_, {.name = name, .links = {}, .result = outputs[0]}, calls);
   }
 
  private:
@@ -28,7 +29,8 @@ const Value& add_view(GraphState& graph, std::string name, const Value& x, Tenso
   const i64 offset = first_element * static_cast<i64>(size_of(desc.dtype));
   desc.alignment = alignment_after(desc.alignment, offset);
   const OperandRef viewed = x.locate(offset);
-  Value& view = graph.add_node(std::make_unique<ViewNode>(Value{.name = std::move(name), .desc = desc, .viewed = viewed}), desc);
+  Value& view =
+      graph.add_node(std::make_unique<ViewNode>(Value{.name = std::move(name), .desc = desc, .viewed = viewed}), desc);
   view.viewed = viewed;
   graph.values[viewed.value->index]->fixed_layout = true;
   return view;
@@ -69,9 +71,11 @@ const Value& add_reshape(GraphState& graph, const Value& x, const Dims& shape) {
   const auto unknown = static_cast<int>(std::ranges::find(shape, -1) - shape.begin());
   if (unknown < shape.size()) known[unknown] = 1;
   validate_desc(name, {x.desc.dtype, known});
-  if (unknown < shape.size()) known[unknown] = x.desc.elements() / greater(TensorDesc(x.desc.dtype, known).elements(), 1);
+  if (unknown < shape.size())
+    known[unknown] = x.desc.elements() / greater(TensorDesc(x.desc.dtype, known).elements(), 1);
   if (TensorDesc(x.desc.dtype, known).elements() != x.desc.elements()) {
-    invalid("{}: {} has {} elements, which do not make shape {}", name, x.described(), x.desc.elements(), to_string(shape));
+    invalid("{}: {} has {} elements, which do not make shape {}", name, x.described(), x.desc.elements(),
+            to_string(shape));
   }
   if (const std::optional<Dims> strides = reshaped_strides(x.desc, known)) {
     return add_view(graph, name, x, {x.desc.dtype, known, *strides, x.desc.alignment}, 0);
@@ -84,7 +88,8 @@ const Value& add_permute(GraphState& graph, const Value& x, const Dims& order) {
   std::vector<int> dimensions;
   for (const i64 dimension : order) dimensions.push_back(checked_dimension(name, x, dimension));
   for (int d = 0; d < x.desc.rank(); ++d) {
-    if (std::ranges::count(dimensions, d) != 1) invalid("{}: the order is {}; expected each dimension of {} once", name, to_string(order), x.described());
+    if (std::ranges::count(dimensions, d) != 1)
+      invalid("{}: the order is {}; expected each dimension of {} once", name, to_string(order), x.described());
   }
   return add_view(graph, name, x, permuted(x.desc, dimensions), 0);
 }
@@ -93,8 +98,10 @@ const Value& add_slice(GraphState& graph, const Value& x, int dimension, i64 beg
   const std::string name = graph.node_name("slice");
   const int d = checked_dimension(name, x, dimension);
   if (begin < 0 || begin > end || end > x.desc.shape[d] || step < 1) {
-    invalid("{}: the range is [{}, {}) with step {}; expected one within [0, {}], the size of dimension {} of '{}', and a positive step", name, begin,
-            end, step, x.desc.shape[d], d, x.name);
+    invalid(
+        "{}: the range is [{}, {}) with step {}; expected one within [0, {}], the size of dimension {} of '{}', and a "
+        "positive step",
+        name, begin, end, step, x.desc.shape[d], d, x.name);
   }
   TensorDesc desc = x.desc;
   desc.shape[d] = begin == end ? 0 : (end - begin - 1) / step + 1;

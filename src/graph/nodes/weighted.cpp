@@ -1,6 +1,6 @@
+#include "graph/nodes/weighted.hpp"
 #include "core/fail.hpp"
 #include "core/tensor.hpp"
-#include "graph/nodes/weighted.hpp"
 
 namespace fusium::detail {
 
@@ -9,12 +9,14 @@ WeightedNode::WeightedNode(std::string node_name, const WeightedInputs& operands
   const auto& [x, weight, bias, post] = operands;
   inputs = {&x, &weight};
   if (weight.desc.dtype != x.desc.dtype) {
-    invalid("{}: '{}' is {}; expected {}, the type of '{}'", name, weight.name, to_string(weight.desc.dtype), to_string(x.desc.dtype), x.name);
+    invalid("{}: '{}' is {}; expected {}, the type of '{}'", name, weight.name, to_string(weight.desc.dtype),
+            to_string(x.desc.dtype), x.name);
   }
 }
 
 void WeightedNode::check_limit(std::string_view what, double size) const {
-  if (size > ConvProblem::kMaxSize) fail(ErrorCode::unsupported, "{}: {} is {}; the limit is {}", name, what, size, ConvProblem::kMaxSize);
+  if (size > ConvProblem::kMaxSize)
+    fail(ErrorCode::unsupported, "{}: {} is {}; the limit is {}", name, what, size, ConvProblem::kMaxSize);
 }
 
 void WeightedNode::emit(ConvProblem problem, TailOperands& operands, std::vector<Call>& calls) const {

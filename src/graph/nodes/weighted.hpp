@@ -20,8 +20,8 @@ class WeightedNode : public ChainNode {
  protected:
   WeightedNode(std::string node_name, const WeightedInputs& operands, bool tf32);
 
-  /// Completes the problem, whose geometry and weight are set, and appends its calls. The `operands` are (batch..., channel):
-  /// any number of leading dimensions if the problem is pointwise, and otherwise four.
+  /// Completes the problem, whose geometry and weight are set, and appends its calls. The `operands` are (batch...,
+  /// channel): any number of leading dimensions if the problem is pointwise, and otherwise four.
   void emit(ConvProblem problem, TailOperands& operands, std::vector<Call>& calls) const;
   void check_limit(std::string_view what, double size) const;
 

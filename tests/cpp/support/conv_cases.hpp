@@ -72,7 +72,8 @@ std::vector<ConvCase> conv_cases();
 
 /// A case's graph. The inputs are x, the weight, the bias if there is one, and the post-ops' operands.
 struct ConvGraph {
-  /// With `stepwise`, each step's result is an output, which rounds it: the plain formula. `accumulate` then adds an input.
+  /// With `stepwise`, each step's result is an output, which rounds it: the plain formula. `accumulate` then adds an
+  /// input.
   explicit ConvGraph(const ConvCase& c, const Constant* weight = nullptr, bool stepwise = false);
 
   Graph graph;

@@ -18,20 +18,15 @@ TensorDesc arranged(DType dtype, const Dims& shape, Arrangement arrangement) {
     return TensorDesc(dtype, shape, {heads * rows * pitch, rows * pitch, pitch, step}, alignment);
   };
   switch (arrangement) {
-    case Arrangement::bshd:
-      return {dtype, shape, Layout::bshd};
+    case Arrangement::bshd: return {dtype, shape, Layout::bshd};
     case Arrangement::packed: {
       const i64 head = round_up(columns, 8);
       return {dtype, shape, {rows * 3 * heads * head, head, 3 * heads * head, 1}};
     }
-    case Arrangement::transposed:
-      return {dtype, shape, {heads * rows * columns, rows * columns, 1, rows}};
-    case Arrangement::misaligned:
-      return with_pitch(columns | 1, 1, size_of(dtype));
-    case Arrangement::every_other:
-      return with_pitch(2 * columns, 2, 16);
-    default:
-      return {dtype, shape};
+    case Arrangement::transposed: return {dtype, shape, {heads * rows * columns, rows * columns, 1, rows}};
+    case Arrangement::misaligned: return with_pitch(columns | 1, 1, size_of(dtype));
+    case Arrangement::every_other: return with_pitch(2 * columns, 2, 16);
+    default: return {dtype, shape};
   }
 }
 
@@ -140,8 +135,7 @@ void SdpaCase::fill(HostTensor& q, HostTensor& k, HostTensor& v) const {
     return std::pow(10, 36.0 * static_cast<double>(i[3]) / static_cast<double>(head_dim - 1) - 18);
   };
   switch (data) {
-    case Data::peaked:
-      break;
+    case Data::peaked: break;
     case Data::rising:
       set_first_column(q, [](i64) { return 8; });
       set_first_column(k, [](i64 key) { return static_cast<double>(key) / 16; });
@@ -155,9 +149,7 @@ void SdpaCase::fill(HostTensor& q, HostTensor& k, HostTensor& v) const {
       q.fill([&](const Dims&) { return data == Data::huge ? large : -large; });
       k.fill([&](const Dims&) { return large; });
       break;
-    case Data::positive:
-      v.transform([](const Dims&, double x) { return 1 + std::abs(x); });
-      break;
+    case Data::positive: v.transform([](const Dims&, double x) { return 1 + std::abs(x); }); break;
     case Data::nan_head:
       q.transform([](const Dims& i, double x) { return i[1] == 1 ? std::numeric_limits<double>::quiet_NaN() : x; });
       break;
