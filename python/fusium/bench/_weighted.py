@@ -112,7 +112,7 @@ class Weighted:
         """cuDNN's fused calls."""
         if self.spatial < 2 or self.transposed or self.count == 2 or self.post not in (["relu"], ["add", "relu"]):
             raise NotImplementedError("it fuses only a convolution with a bias, an add and relu")
-        geometry = *self._per_axis("stride", "padding", "dilation"), self.options["groups"]
+        geometry: tuple[Any, ...] = *self._per_axis("stride", "padding", "dilation"), self.options["groups"]
         if self.post == ["relu"]:
             return lambda: torch.cudnn_convolution_relu(inputs[0], inputs[1], inputs[2], *geometry)
         return lambda: torch.cudnn_convolution_add_relu(inputs[0], inputs[1], inputs[3], 1, inputs[2], *geometry)
@@ -121,7 +121,8 @@ class Weighted:
         """PyTorch's own oneDNN, with a packed weight and with the first activation fused."""
         ops, x, weight = torch.ops.mkldnn, inputs[0], inputs[1]
         bias = inputs[2] if self.count == 3 else None
-        fusable = {"relu": ("relu", [], ""), "gelu": ("gelu", [], "none"), "silu": ("swish", [], "")}
+        fusable: dict[str, tuple[str, list[float], str]] = {"relu": ("relu", [], "")}
+        fusable |= {"gelu": ("gelu", [], "none"), "silu": ("swish", [], "")}
         fusable |= {"hardswish": ("hardswish", [], ""), "leaky_relu": ("leaky_relu", [0.01], "")}
         fused = bool(self.post) and self.post[0] in fusable
         activation = fusable[self.post[0]] if fused else ("none", [], "")
