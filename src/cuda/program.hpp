@@ -48,7 +48,7 @@ struct Program {
 
   /// `make_params` maps one run's Arguments to the kernel's Params.
   template <class MakeParams>
-  void add(KernelSource kernel, Grid grid, MakeParams make_params) {
+  void add(KernelSource kernel, Grid grid, const MakeParams& make_params) {
     using Params = std::invoke_result_t<MakeParams, const Arguments&>;
     static_assert(sizeof(Params) <= kMaxParamBytes && std::is_trivially_copyable_v<Params>);
     launches.push_back({std::move(kernel), grid, [=](const Arguments& arguments, void* params) {

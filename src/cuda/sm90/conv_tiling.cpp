@@ -231,10 +231,12 @@ class Search {
     constexpr double kStepLatency = 85;  // Each step of a sum waits for the one before.
     constexpr double kLoadLatency = 1200;
     const ConvSm90Config& c = t.config;
-    const double patches =
-        static_cast<double>(form_.taps() / c.patch_taps) * ceil_div(form_.channels, c.chunk_bytes / element_bytes_);
-    const double stages = patches * (c.patch_taps / c.stage_taps);
-    const double products = patches * c.patch_taps * (c.chunk_bytes / 32) * c.strips * t.consumers;
+    const auto tap_groups = form_.taps() / c.patch_taps;
+    const auto patch_stages = c.patch_taps / c.stage_taps;
+    const auto chunk_steps = c.chunk_bytes / 32;
+    const double patches = static_cast<double>(tap_groups) * ceil_div(form_.channels, c.chunk_bytes / element_bytes_);
+    const double stages = patches * patch_stages;
+    const double products = patches * c.patch_taps * chunk_steps * c.strips * t.consumers;
     const double patch_bytes = patches * t.patch_rows() * c.chunk_bytes;
     const double weight_bytes = stages * c.stage_bytes();
 
