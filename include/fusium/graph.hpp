@@ -95,6 +95,8 @@ class FUSIUM_API Graph {
   friend const detail::GraphState& detail::state_of(const Graph& graph);
 
   [[nodiscard]] detail::Value& own(const Tensor& tensor) const;
+  /// The same, for a tensor that is computed with.
+  [[nodiscard]] detail::Value& floating(const Tensor& tensor) const;
   [[nodiscard]] detail::Link link(std::string_view node, const PostOp& post) const;
   [[nodiscard]] detail::WeightedInputs weighted(std::string_view node, const Tensor& x, const Tensor& weight,
                                                 const std::optional<Tensor>& bias,

@@ -17,11 +17,41 @@ enum class Causal : std::uint8_t {
   bottom_right,  ///< The last query sees every key, and each query before it one key fewer.
 };
 
+/// How many keys a query sees on each side of the causal diagonal, or of the top-left one without `causal`.
+struct Window {
+  std::optional<std::int64_t> left{};  ///< By default, all.
+  std::optional<std::int64_t> right{};
+};
+
+/// Gives a tensor (..., H, L, D) of s8, u8, s4 or u4 its values: (element - zero point) * scale. Both broadcast to
+/// (..., H, L, G), for G groups of D / G neighbouring columns.
+struct Quantization {
+  Tensor scales;                        ///< f16, bf16 or f32.
+  std::optional<Tensor> zero_points{};  ///< s4, u4, s8, u8 or s32.
+};
+
 struct SdpaOptions {
   Causal causal = Causal::none;
-  std::optional<double> scale{};  ///< Multiplies Q K^T. The default is 1 / sqrt(D).
-  bool invert_scale = false;      ///< Divide by `scale`, which must then be given.
-  std::string name{};             ///< The node's name in errors and explanations.
+  Window window{};
+  std::optional<Tensor> mask{};  ///< Boolean (true attends) or additive; broadcasts to (..., Hq, Lq, Lkv).
+
+  std::optional<double> scale{};         ///< Multiplies Q K^T. The default is 1 / sqrt(D).
+  std::optional<Tensor> scale_tensor{};  ///< The same, as one element on the device.
+  bool invert_scale = false;             ///< Divide by the scale, which must then be given.
+  std::optional<double> softcap{};       ///< A scaled score s becomes softcap * tanh(s / softcap).
+  std::optional<Tensor> alibi{};         ///< (..., Hq): takes slope * |distance from the diagonal| off each score.
+  std::optional<Tensor> sinks{};         ///< (..., Hq): a logit that joins only the softmax's sum.
+
+  // All s32 or s64. Values outside their tensor are clamped to it.
+  std::optional<Tensor> q_lengths{};  ///< One for each batch entry. Rows past it get zeros.
+  std::optional<Tensor> kv_lengths{};
+  std::optional<Tensor> q_offsets{};  ///< (B + 1), rising: where each sequence starts in a Q of (Hq, tokens, D).
+  std::optional<Tensor> kv_offsets{};
+  std::optional<Tensor> page_table{};  ///< (B, pages). K and V are then pools: (pool, Hkv, page size, D).
+
+  std::optional<Quantization> k_quantization{};
+  std::optional<Quantization> v_quantization{};
+  std::string name{};  ///< The node's name in errors and explanations.
 };
 
 /// An elementwise operation on x, with its parameters a and b and their defaults.

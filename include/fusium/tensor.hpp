@@ -13,13 +13,31 @@
 
 namespace fusium {
 
-enum class DType : std::uint8_t { f16, bf16, f32, f64 };
+/// Operations compute in the first four. The others are for attention's masks, lengths and quantized caches.
+enum class DType : std::uint8_t {
+  f16,
+  bf16,
+  f32,
+  f64,
+  boolean,  ///< A byte; anything but 0 is true.
+  u8,
+  s8,
+  u4,  ///< Shapes and strides count elements, of which the even one is a byte's low nibble.
+  s4,
+  s32,
+  s64,
+};
 
-/// The bytes in one element.
-constexpr std::size_t size_of(DType dtype) { return dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : 2; }
+constexpr bool is_floating(DType dtype) { return dtype <= DType::f64; }
+constexpr int bits_of(DType dtype) {
+  constexpr std::array bits{16, 16, 32, 64, 8, 8, 8, 4, 4, 32, 64};
+  return bits.at(static_cast<std::size_t>(dtype));
+}
+/// The bytes that one element touches.
+constexpr std::size_t size_of(DType dtype) { return (bits_of(dtype) + 7) / 8; }
 FUSIUM_API std::string_view to_string(DType dtype);
 
-/// Converts `count` consecutive elements in host memory, rounding to nearest.
+/// Converts `count` consecutive elements in host memory, rounding to nearest. Integers saturate.
 FUSIUM_API void convert(const void* source, DType source_type, void* target, DType target_type, std::size_t count);
 
 /// A shape or a list of strides, held without allocating.

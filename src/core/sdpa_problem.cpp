@@ -7,8 +7,29 @@
 namespace fusium {
 
 Visibility SdpaProblem::visibility() const {
-  const int diagonal = causal == Causal::none ? kv_len : causal == Causal::top_left ? 0 : kv_len - q_len;
-  return {.kv_len = kv_len, .diagonal = diagonal};
+  return {.rows = {0, q_len},
+          .keys = {0, kv_len},
+          .diagonal = bottom_right ? kv_len - q_len : 0,
+          .left = window_left,
+          .right = window_right};
+}
+
+Sequences SdpaProblem::sequences(Operands operands) const {
+  return {.queries = {.values = bind_indices(q_extents, operands[kQExtents]), .size = q_len, .packed = q_packed},
+          .keys = {.values = bind_indices(kv_extents, operands[kKvExtents]), .size = kv_len, .packed = kv_packed},
+          .left = window_left,
+          .right = window_right,
+          .bottom_right = bottom_right};
+}
+
+ScoreRules SdpaProblem::score_rules(Operands operands) const {
+  return {.scale = static_cast<float>(scale),
+          .device_scale = bind_to(device_scale, operands[kScale]),
+          .invert_device_scale = invert_device_scale,
+          .softcap = static_cast<float>(softcap),
+          .slopes = bind_to(slopes, operands[kSlopes]),
+          .mask = bind_to(mask, operands[kMask]),
+          .sinks = bind_to(sinks, operands[kSinks])};
 }
 
 ScoreScale SdpaProblem::score_scale() const {

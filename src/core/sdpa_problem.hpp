@@ -2,26 +2,37 @@
 
 #include <fusium/options.hpp>
 #include <fusium/tensor.hpp>
+#include <optional>
+#include <span>
 
+#include "core/head_layout.hpp"
 #include "core/portable/attention.hpp"
 
 namespace fusium {
 
-/// Where one of attention's tensors lies. A dimension of size 1 has stride 0, but a single column has stride 1.
-struct HeadLayout {
-  HeadStrides strides{};
-  std::size_t alignment = TensorDesc::default_alignment;
-
-  /// Whether every row is contiguous and starts on a multiple of `bytes`.
-  [[nodiscard]] bool rows_aligned(i64 bytes, DType dtype) const {
-    const auto steps = (strides.batch | strides.head | strides.row) * static_cast<i64>(size_of(dtype));
-    return strides.column == 1 && static_cast<i64>(alignment) >= bytes && steps % bytes == 0;
-  }
-};
-
 /// Attention with one batch dimension, validated. Batch, heads and q_len are at least 1.
 struct SdpaProblem {
-  enum Operand : u8 { kQ, kK, kV, kO, kLse };
+  /// K's and V's scales and zero points are the two operands after them.
+  enum Operand : u8 {
+    kQ,
+    kO,
+    kLse,
+    kK,
+    kKScales,
+    kKZeroPoints,
+    kV,
+    kVScales,
+    kVZeroPoints,
+    kMask,
+    kScale,
+    kSlopes,
+    kSinks,
+    kQExtents,
+    kKvExtents,
+    kPageTable,
+    kOperands
+  };
+  using Operands = std::span<std::byte* const>;
 
   static constexpr int kMaxHeadSize = 576;
   /// The limit on batch, heads and each length: a row plus the diagonal plus a tile then fits in an int.
@@ -32,19 +43,50 @@ struct SdpaProblem {
   int batch = 1;
   int heads = 1;
   int kv_heads = 1;
-  int q_len = 1;
-  int kv_len = 1;
+  int q_len = 1;   ///< Of all sequences together, if they are packed; the batch strides are then 0.
+  int kv_len = 1;  ///< The same, or what the page table has room for.
   int head_dim = 1;
   int v_dim = 1;
-  HeadLayout q, k, v, o, lse;
+  HeadLayout q{}, o{}, lse{};
+  KvLayout k{}, v{};
+  bool v_in_k = false;  ///< V is the first columns of K, in the same memory.
   bool has_lse = false;
-  Causal causal = Causal::none;
-  double scale = 1;
+
+  // The band. Causal attention has window_right = 0.
+  bool bottom_right = false;
+  int window_left = Sequences::kUnbounded;
+  int window_right = Sequences::kUnbounded;
+  std::optional<SideLayout> q_extents{}, kv_extents{};
+  bool q_packed = false;  ///< Whether the extents are offsets, rather than lengths.
+  bool kv_packed = false;
+  std::optional<PageLayout> pages{};
+
+  double scale = 1;  ///< Unless there is a device_scale.
+  std::optional<SideLayout> device_scale{};
+  bool invert_device_scale = false;
+  double softcap = 0;
+  std::optional<SideLayout> slopes{}, mask{}, sinks{};
 
   /// The query heads that share a KV head.
   [[nodiscard]] int group() const { return heads / kv_heads; }
+  /// Whether the band hides any key from any row, whatever the lengths.
+  [[nodiscard]] bool banded() const { return lesser(window_left, window_right) < Sequences::kUnbounded; }
+  /// That of a sequence that fills the tensors.
   [[nodiscard]] Visibility visibility() const;
+  /// Only without a device_scale.
   [[nodiscard]] ScoreScale score_scale() const;
+
+  // The options, with one run's addresses.
+  [[nodiscard]] Sequences sequences(Operands operands) const;
+  [[nodiscard]] ScoreRules score_rules(Operands operands) const;
+  [[nodiscard]] PageTable page_table(Operands operands) const { return bind_to(pages, operands[kPageTable]); }
+  [[nodiscard]] KvTensor keys(Operands operands) const { return bind_to(k, head_dim, operands.subspan(kK)); }
+  [[nodiscard]] KvTensor values(Operands operands) const { return bind_to(v, v_dim, operands.subspan(kV)); }
 };
+
+inline bool has_options(const SdpaProblem& p) {
+  return p.window_left != Sequences::kUnbounded || p.q_extents || p.kv_extents || p.pages || p.device_scale ||
+         p.softcap != 0 || p.slopes || p.mask || p.sinks || p.k.scales || p.v.scales;
+}
 
 }  // namespace fusium

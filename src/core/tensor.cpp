@@ -45,7 +45,8 @@ Order memory_order(const TensorDesc& desc) {
 }  // namespace
 
 std::string_view to_string(DType dtype) {
-  constexpr std::array<std::string_view, 4> names{"f16", "bf16", "f32", "f64"};
+  constexpr std::array<std::string_view, 11> names{"f16", "bf16", "f32", "f64", "boolean", "u8",
+                                                   "s8",  "u4",   "s4",  "s32", "s64"};
   return names.at(static_cast<std::size_t>(dtype));
 }
 
@@ -79,7 +80,7 @@ std::size_t TensorDesc::bytes() const {
     if (shape[d] == 0) return 0;
     last += (shape[d] - 1) * strides[d];
   }
-  return (last + 1) * size_of(dtype);
+  return bits_of(dtype) == 4 ? last / 2 + 1 : (last + 1) * size_of(dtype);
 }
 
 void validate_desc(std::string_view name, const TensorDesc& desc) {
@@ -106,6 +107,15 @@ void validate_desc(std::string_view name, const TensorDesc& desc) {
       invalid("'{}' has strides {}; expected no negative stride", name, to_string(desc.strides));
     }
   }
+}
+
+i64 byte_offset_of(i64 elements, DType dtype) {
+  if (bits_of(dtype) != 4) return elements * static_cast<i64>(size_of(dtype));
+  if (elements % 2 != 0) {
+    fail(ErrorCode::unsupported, "a view or batch entry of a {} tensor starts at element {}, in the middle of a byte",
+         to_string(dtype), elements);
+  }
+  return elements / 2;
 }
 
 bool overlaps_itself(const TensorDesc& desc) {

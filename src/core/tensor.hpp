@@ -32,6 +32,9 @@ inline Dims subrange(const Dims& dims, int begin, int end) {
   return std::span(dims.begin() + begin, dims.begin() + end);
 }
 
+/// The bytes in this many elements. Throws for an odd number of 4-bit ones.
+i64 byte_offset_of(i64 elements, DType dtype);
+
 /// What is still known of an address's alignment after it moves by `bytes`.
 inline std::size_t alignment_after(std::size_t alignment, i64 bytes) {
   const auto both = alignment | static_cast<std::size_t>(bytes);

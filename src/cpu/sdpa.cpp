@@ -74,7 +74,7 @@ class SdpaStep final : public Step {
     i64 blocks = ceil_div(head_rows_, most);
     const auto balanced = [&] {
       const i64 tasks = kv_streams_ * blocks;
-      return tasks >= i64{6} * threads_ || (tasks % threads_ == 0 && (problem_.causal == Causal::none || blocks == 1));
+      return tasks >= i64{6} * threads_ || (tasks % threads_ == 0 && (!problem_.banded() || blocks == 1));
     };
     while (threads_ > 1 && !balanced() && ceil_div(head_rows_, blocks) > kernels_.panel_rows) ++blocks;
     return static_cast<int>(round_up(ceil_div(head_rows_, blocks), blocks == 1 ? kernels_.lanes : kernels_.panel_rows));
@@ -149,6 +149,7 @@ class SdpaStep final : public Step {
 
 Refusal check(const SdpaProblem& problem) {
   if (problem.dtype == DType::f64 || problem.out_dtype == DType::f64) return "it has no f64 attention";
+  if (has_options(problem)) return "it takes no mask, window, lengths, pages, quantization or change to the scores";
   return std::nullopt;
 }
 

@@ -50,6 +50,7 @@ void choose_splits(SdpaSchedule& schedule, const SdpaTiling& tiling) {
 
 Refusal check_common(const SdpaProblem& p) {
   if (p.dtype == DType::f64 || p.out_dtype == DType::f64) return "it has no f64 attention";
+  if (has_options(p)) return "it takes no mask, window, lengths, pages, quantization or change to the scores";
   if (const int size = std::max(p.head_dim, p.v_dim); size > kMaxHeadSize) {
     return fmt::format("the head size is {}, and its limit is {}", size, kMaxHeadSize);
   }
@@ -69,9 +70,9 @@ SdpaSchedule make_schedule(const SdpaProblem& p, const SdpaTiling& tiling) {
   s.streams = p.batch * p.kv_heads * packs;
   s.tile_rows = tiling.rows;
   s.tiles = ceil_div(s.packed_rows(), tiling.rows);
-  if (p.causal != Causal::none) s.first_row = round_up(s.packed_rows(), tiling.row_unit) - s.tiles * tiling.rows;
+  if (p.banded()) s.first_row = round_up(s.packed_rows(), tiling.row_unit) - s.tiles * tiling.rows;
   // With four rounds of pieces in a section, the short ones fill the gaps between long ones.
-  s.section = p.causal == Causal::none ? 1 : lesser(ceil_div(4 * tiling.blocks, s.tiles), s.streams);
+  s.section = !p.banded() ? 1 : lesser(ceil_div(4 * tiling.blocks, s.tiles), s.streams);
   choose_splits(s, tiling);
   return s;
 }

@@ -56,6 +56,13 @@ Value& Graph::own(const Tensor& tensor) const {
   return value;
 }
 
+Value& Graph::floating(const Tensor& tensor) const {
+  Value& value = own(tensor);
+  if (!is_floating(value.desc.dtype))
+    invalid("'{}' is {}; expected f16, bf16, f32 or f64", value.name, to_string(value.desc.dtype));
+  return value;
+}
+
 Tensor Graph::handle(const Value& value) const { return Tensor(state_->values[value.index]); }
 
 Tensor Graph::input(std::string name, const TensorDesc& desc) {
@@ -69,17 +76,39 @@ Tensor Graph::constant(std::string name, const Constant& constant) {
 }
 
 SdpaResult Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options) {
-  const detail::Node& node = detail::add_sdpa(*state_, own(q), own(k), own(v), options);
+  using enum SdpaProblem::Operand;
+  detail::SdpaValues values{};
+  const auto take = [&](int operand, const std::optional<Tensor>& tensor) {
+    if (tensor) values[operand] = &own(*tensor);
+  };
+  const auto take_kv = [&](int first, const Tensor& data, const std::optional<Quantization>& quantization) {
+    values[first] = &own(data);
+    if (!quantization) return;
+    values[first + 1] = &own(quantization->scales);
+    take(first + 2, quantization->zero_points);
+  };
+  values[kQ] = &own(q);
+  take_kv(kK, k, options.k_quantization);
+  take_kv(kV, v, options.v_quantization);
+  take(kMask, options.mask);
+  take(kScale, options.scale_tensor);
+  take(kSlopes, options.alibi);
+  take(kSinks, options.sinks);
+  take(kQExtents, options.q_offsets ? options.q_offsets : options.q_lengths);
+  take(kKvExtents, options.kv_offsets ? options.kv_offsets : options.kv_lengths);
+  take(kPageTable, options.page_table);
+  const detail::Node& node = detail::add_sdpa(*state_, values, options);
   return {.o = handle(*node.outputs[0]), .lse = handle(*node.outputs[1])};
 }
 
 detail::Link Graph::link(std::string_view node, const PostOp& post) const {
-  return detail::make_link(node, post, post.other ? &own(*post.other) : nullptr);
+  return detail::make_link(node, post, post.other ? &floating(*post.other) : nullptr);
 }
 
 detail::WeightedInputs Graph::weighted(std::string_view node, const Tensor& x, const Tensor& weight,
                                        const std::optional<Tensor>& bias, const std::vector<PostOp>& post) const {
-  detail::WeightedInputs inputs{.x = own(x), .weight = own(weight), .bias = bias ? &own(*bias) : nullptr, .post = {}};
+  detail::WeightedInputs inputs{
+      .x = floating(x), .weight = floating(weight), .bias = bias ? &floating(*bias) : nullptr, .post = {}};
   for (const PostOp& op : post) inputs.post.push_back(link(node, op));
   return inputs;
 }
@@ -95,11 +124,11 @@ Tensor Graph::conv(const Tensor& x, const Tensor& weight, const ConvOptions& opt
 }
 
 Tensor Graph::unary(Op op, const Tensor& x, std::optional<double> a, std::optional<double> b) {
-  return handle(detail::add_elementwise(*state_, own(x), link("unary", {op, a, b})));
+  return handle(detail::add_elementwise(*state_, floating(x), link("unary", {op, a, b})));
 }
 
 Tensor Graph::binary(Op op, const Tensor& x, const Tensor& other, double alpha) {
-  return handle(detail::add_elementwise(*state_, own(x), link("binary", {op, other, alpha})));
+  return handle(detail::add_elementwise(*state_, floating(x), link("binary", {op, other, alpha})));
 }
 
 Tensor Graph::reshape(const Tensor& x, const Dims& shape) {
@@ -137,6 +166,8 @@ void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
     invalid("output '{}' is given a description of its own after a view was taken of it; mark it as an output first",
             value.name);
   }
+  if (!is_floating(desc.dtype) && (desc.dtype != value.desc.dtype || value.viewed.value != nullptr))
+    invalid("output '{}' has type {}; expected f16, bf16, f32 or f64", value.name, to_string(desc.dtype));
   if (desc.dtype != value.desc.dtype) {
     const auto reads = [&](const auto& node) { return std::ranges::count(node->inputs, &value) > 0; };
     if (value.fixed_type || std::ranges::any_of(state_->nodes, reads)) {

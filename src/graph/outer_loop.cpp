@@ -32,8 +32,7 @@ OuterLoop::OuterLoop(std::span<TensorDesc> operands, int dimensions, int kept) {
     const auto smallest = std::ranges::min_element(runs, {}, [&](int run) { return sizes[run]; });
     Level& level = levels_.emplace_back(Level{.size = sizes[*smallest], .byte_strides = {}});
     for (TensorDesc& t : operands) {
-      level.byte_strides.push_back(t.strides[static_cast<int>(innermost[*smallest])] *
-                                   static_cast<i64>(size_of(t.dtype)));
+      level.byte_strides.push_back(byte_offset_of(t.strides[static_cast<int>(innermost[*smallest])], t.dtype));
       t.alignment = alignment_after(t.alignment, level.byte_strides.back());
     }
     runs.erase(smallest);

@@ -18,6 +18,8 @@ struct Value;
 struct OperandRef {
   const Value* value = nullptr;
   i64 offset = 0;
+
+  friend bool operator==(const OperandRef&, const OperandRef&) = default;
 };
 
 struct Value {

@@ -5,9 +5,11 @@
 #ifdef __CUDACC__
 #define FUSIUM_PORTABLE __host__ __device__ __forceinline__
 #define FUSIUM_UNROLL _Pragma("unroll")
+#define FUSIUM_MATH(name) name
 #else
 #define FUSIUM_PORTABLE inline __attribute__((always_inline))
 #define FUSIUM_UNROLL _Pragma("GCC unroll 32")
+#define FUSIUM_MATH(name) __builtin_##name
 #endif
 
 namespace fusium {
@@ -49,5 +51,16 @@ template <class T>
 FUSIUM_PORTABLE constexpr T round_up(T value, Same<T> multiple) {
   return ceil_div(value, multiple) * multiple;
 }
+
+// The places of a word's lowest and highest set bits, of which it has at least one, and their number.
+#ifdef __CUDA_ARCH__
+FUSIUM_PORTABLE int lowest_bit(u32 word) { return __ffs(static_cast<int>(word)) - 1; }
+FUSIUM_PORTABLE int highest_bit(u32 word) { return 31 - __clz(static_cast<int>(word)); }
+FUSIUM_PORTABLE int count_bits(u32 word) { return __popc(word); }
+#else
+FUSIUM_PORTABLE int lowest_bit(u32 word) { return __builtin_ctz(word); }
+FUSIUM_PORTABLE int highest_bit(u32 word) { return 31 - __builtin_clz(word); }
+FUSIUM_PORTABLE int count_bits(u32 word) { return __builtin_popcount(word); }
+#endif
 
 }  // namespace fusium

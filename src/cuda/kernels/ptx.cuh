@@ -1,15 +1,13 @@
 // Instructions of every supported GPU. Shared memory is addressed by 32-bit offsets throughout.
 #pragma once
 
-#include "core/portable/prelude.hpp"
+#include "core/portable/side_tensor.hpp"
 
 #define FUSIUM_DEVICE __device__ __forceinline__
 
 namespace fusium::cuda {
 
 constexpr u32 kWholeWarp = 0xffffffff;
-
-FUSIUM_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 
 FUSIUM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 

@@ -25,7 +25,7 @@ class SdpaSm80 {
     const SdpaWork work = schedule.at(static_cast<int>(blockIdx.x));
     const int tile_row = warp_index() * 16 * kStrips;
     const int first_row = work.row + tile_row;
-    const int kv_len = schedule.visibility.kv_len;
+    const int kv_len = schedule.visibility.keys.end;
     wait_for_previous_kernel();
     load_q(p, work);
     load_keys(k_tile(), p.k, work, work.key_begin, kv_len);

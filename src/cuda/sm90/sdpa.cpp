@@ -147,7 +147,7 @@ Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
   c.store = destination.store();
   choose_buffers(c, may_stage, gpu);
 
-  const bool uneven = p.causal != Causal::none && schedule.tiles > 1 && schedule.count() > gpu.multiprocessors;
+  const bool uneven = p.banded() && schedule.tiles > 1 && schedule.count() > gpu.multiprocessors;
   const std::size_t tickets = uneven ? program.reserve(sizeof(u64)) : 0;
 
   const HeadMapShape q = query_map(p, p.q.strides, p.head_dim, 64, schedule.pack_log2);

@@ -26,7 +26,7 @@ class ViewNode final : public Node {
 };
 
 const Value& add_view(GraphState& graph, std::string name, const Value& x, TensorDesc desc, i64 first_element) {
-  const i64 offset = first_element * static_cast<i64>(size_of(desc.dtype));
+  const i64 offset = byte_offset_of(first_element, desc.dtype);
   desc.alignment = alignment_after(desc.alignment, offset);
   const OperandRef viewed = x.locate(offset);
   Value& view =
@@ -79,6 +79,10 @@ const Value& add_reshape(GraphState& graph, const Value& x, const Dims& shape) {
   }
   if (const std::optional<Dims> strides = reshaped_strides(x.desc, known)) {
     return add_view(graph, name, x, {x.desc.dtype, known, *strides, x.desc.alignment}, 0);
+  }
+  if (!is_floating(x.desc.dtype)) {
+    fail(ErrorCode::unsupported, "{}: no strides give {} the shape {}, and {} is not copied", name, x.described(),
+         to_string(shape), to_string(x.desc.dtype));
   }
   return add_view(graph, name, add_copy(graph, x), {x.desc.dtype, known}, 0);
 }
