@@ -102,15 +102,22 @@ ConvForm make_form(const ConvProblem& p) {
   return form;
 }
 
+// The error of split products is about that of a long plain sum, and shows beside a short one, or where chance makes
+// all of a few outputs cancel. Such problems are seldom bound by arithmetic.
 F32Math math_of(const ConvProblem& p) {
-  return p.dtype() != DType::f32 ? F32Math::native : p.tf32 ? F32Math::tf32 : F32Math::split;
+  constexpr i64 kShortSum = 128;
+  constexpr i64 kFewOutputs = 512;
+  if (p.dtype() != DType::f32) return F32Math::native;
+  if (p.tf32) return F32Math::tf32;
+  const i64 terms = p.weight.elements() / greater(i64{p.groups()} * p.out_channels(), 1);
+  return terms <= kShortSum || p.y.elements() <= kFewOutputs ? F32Math::triple : F32Math::split;
 }
 
 // Each step loses up to 2^-23 of the sum, always towards zero. These keep the drift under 1e-6 for f32, and otherwise
 // under a quarter of the rounding of the operands or of the result.
 int steps_between_flushes(const ConvProblem& p, const ConvForm& form) {
   if (p.dtype() == DType::f64) return 0;
-  if (math_of(p) == F32Math::split) return 16;
+  if (planes_of(math_of(p)) > 1) return math_of(p) == F32Math::split ? 16 : 4;
   const i64 steps = form.taps() * ceil_div(form.channels * static_cast<i64>(size_of(p.dtype())), 32);
   return steps > (p.dtype() == DType::bf16 ? 16384 : 2048) ? 512 : 0;
 }

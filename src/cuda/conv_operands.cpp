@@ -89,8 +89,9 @@ FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, 
 FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {
   const bool even = !is_folded(form) && form.merged == 1;
   const bool plain = even && !p.transposed;
-  const bool split = math_of(p) == F32Math::split;
-  const Dims shape{split ? 2 : 1, form.groups, form.columns, form.taps(), form.channels};
+  const F32Math math = math_of(p);
+  const bool split = planes_of(math) > 1;
+  const Dims shape{planes_of(math), form.groups, form.columns, form.taps(), form.channels};
   const Dims& strides = p.weight.strides;
   if (const std::optional<i64> tap = tap_stride(p.weight); tap && plain && !split) {
     desc = {p.dtype(),
@@ -106,12 +107,12 @@ FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& prog
   desc = TensorDesc(p.dtype(), padded);
   const std::size_t bytes = desc.bytes();
   desc.shape = shape;
-  add_gather(p, form, fmt::format("WeightSource<{}, {}, {}>", to_string(p.dtype()), split, even),
+  add_gather(p, form, fmt::format("WeightSource<{}, F32Math({}), {}>", to_string(p.dtype()), split ? fmt::underlying(math) : 0, even),
              {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps},
              strides[ConvProblem::kIn] != 1, program,
              [](const Arguments& arguments) { return arguments.packed_weight; });
 
-  std::string format = fmt::format("matrix {} {} {}", to_string(shape), p.transposed, form.inner_phases);
+  std::string format = fmt::format("matrix {} {} {} {}", to_string(shape), math == F32Math::triple, p.transposed, form.inner_phases);
   for (int axis = 0; axis < 3 && !plain; ++axis)
     format += fmt::format(" {}/{}", p.axes[axis].stride, p.axes[axis].dilation);
   program.end_packing(p, std::move(format), bytes);

@@ -13,7 +13,7 @@ using enum ConvProblem::Dimension;
 bool should_trade_operands(const ConvProblem& p) {
   const i64 rows = p.y.shape[kWidth];
   if (!p.pointwise() || p.groups() > 1 || rows * p.out_channels() != p.y.elements()) return false;
-  const bool split = math_of(p) == F32Math::split;
+  const bool split = planes_of(math_of(p)) > 1;
   if (!split && runs_aligned(p.weight, ConvProblem::kIn, 16)) return false;
   // A constant is packed already, but split f32 is twice the bytes, which matters where memory sets the pace.
   return p.constant ? split && rows <= 32 && rows < p.out_channels() : 2 * rows < p.out_channels();

@@ -31,18 +31,20 @@ INSTANTIATE_TEST_SUITE_P(Cases, SdpaKernels, testing::ValuesIn(sdpa_cases()), te
 
 TEST(SdpaPlanning, TheWidestHeadsFitTheSmallestSharedMemory) {
   for (const DType dtype : {DType::f32, DType::bf16}) {
-    expect_clean_kernels(cuda::sm80_engine(), problem_of({.name = "", .head_dim = 256, .dtype = dtype}), kA10);
+    expect_clean_kernels(cuda::sm80_engine(), problem_of({.name = "", .head_dim = 576, .dtype = dtype}), kA10);
   }
 }
 
 TEST(SdpaPlanning, EveryHeadSizeFitsSharedMemory) {
-  for (i64 head_dim = 8; head_dim <= 256; head_dim += 8) {
-    for (i64 v_dim = 8; v_dim <= 256; v_dim += 8) {
+  for (i64 head_dim = 8; head_dim <= 576; head_dim += 8) {
+    for (i64 v_dim = 8; v_dim <= 576; v_dim += 8) {
       const SdpaProblem problem = problem_of(
           {.name = "", .heads = 64, .q_len = 2048, .head_dim = head_dim, .v_dim = v_dim, .dtype = DType::f16});
-      ASSERT_FALSE(cuda::sm90_engine().check(problem, kH100));
-      ASSERT_LE(cuda::sm90_engine().plan(problem, kH100).launches[0].grid.shared_bytes, kH100.shared_bytes)
-          << head_dim << ", " << v_dim;
+      if (std::max(head_dim, v_dim) <= 256 || std::min(head_dim, v_dim) > 32) {
+        ASSERT_FALSE(cuda::sm90_engine().check(problem, kH100));
+        ASSERT_LE(cuda::sm90_engine().plan(problem, kH100).launches[0].grid.shared_bytes, kH100.shared_bytes)
+            << head_dim << ", " << v_dim;
+      }
       ASSERT_LE(cuda::sm80_engine().plan(problem, kA10).launches[0].grid.shared_bytes, kA10.shared_bytes)
           << head_dim << ", " << v_dim;
     }
@@ -86,8 +88,8 @@ TEST(SdpaPlanning, Sm90SaysWhyItRefuses) {
     return cuda::sm90_engine().check(problem_of(c), gpu).value_or("");
   };
   EXPECT_EQ(reason({.name = "", .dtype = DType::f16}), "");
-  EXPECT_EQ(reason({.name = "", .dtype = DType::f32}), "its attention takes only f16 and bf16");
-  EXPECT_EQ(reason({.name = "", .head_dim = 264, .dtype = DType::f16}), "the head size is 264, and its limit is 256");
+  EXPECT_EQ(reason({.name = "", .head_dim = 256, .dtype = DType::f32}), "the head size is 256, and its limit in f32 is 128");
+  EXPECT_EQ(reason({.name = "", .q_len = 1, .kv_len = 999, .dtype = DType::f16}), "it is no faster than sm80 for so few rows");
   EXPECT_EQ(reason({.name = "", .dtype = DType::f16}, kA10), "the GPU has compute capability 8.6, and it needs 9.0");
   EXPECT_NE(reason({.name = "", .arrangement = Arrangement::misaligned, .dtype = DType::f16}).find("16 bytes"),
             std::string::npos);
@@ -95,17 +97,16 @@ TEST(SdpaPlanning, Sm90SaysWhyItRefuses) {
 
 TEST(SdpaSchedule, CoversEachRowsVisibleKeysOnce) {
   for (const SdpaCase& c : sdpa_cases()) {
-    if (c.dtype != DType::f16 || !c.problem()) continue;
+    if (c.dtype != DType::f16 || !c.problem() || cuda::features_of(problem_of(c)).ranged) continue;
     const SdpaProblem p = problem_of(c);
     const cuda::SdpaSchedule s =
-        cuda::make_schedule(p, {.rows = 192, .row_unit = 64, .keys = 128, .blocks = 132, .overhead = 96});
+        cuda::cut_work(p, {.rows = 192, .row_unit = 64, .keys = 128, .blocks = 132, .overhead = 96}).schedule;
 
     std::map<std::tuple<int, int, int>, std::pair<int, int>> seen;  // Row -> pieces, keys.
-    for (int index = 0; index < s.count(); ++index) {
+    for (int index = 0; index < s.count; ++index) {
       const cuda::SdpaWork work = s.at(index);
-      ASSERT_LT(work.key_begin, work.key_end);
       for (int row = work.row; row < work.row + s.tile_rows; ++row) {
-        const cuda::QueryRow query = s.query(work, row);
+        const cuda::QueryRow query = s.query(work, row, s.visibility.rows, s.visibility.rows);
         if (!query.exists) continue;
         ASSERT_TRUE(work.batch < p.batch && query.head < p.heads && query.head / p.group() == work.kv_head) << c;
         auto& [pieces, keys] = seen[{work.batch, query.head, query.position}];

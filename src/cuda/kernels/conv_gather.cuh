@@ -23,7 +23,7 @@ FUSIUM_DEVICE void read_evenly(const T* first, i64 stride, int count, ChunkEleme
 template <class T, bool kFolded>
 class InputSource {
  public:
-  static constexpr int kPlanes = 1;
+  static constexpr F32Math kMath = F32Math::native;
 
   /// Lists where each of the block's folded channels lies, from the input of phase 0.
   static FUSIUM_DEVICE void prepare(const GatherParams& p, int first_channel) {
@@ -101,10 +101,10 @@ class InputSource {
 
 /// Rows are (group, column, tap), and hold the tap's channels. kEven says that no groups are merged and no phases
 /// folded.
-template <class T, bool kSplit, bool kEven>
+template <class T, F32Math kWeightMath, bool kEven>
 class WeightSource {
  public:
-  static constexpr int kPlanes = kSplit ? 2 : 1;
+  static constexpr F32Math kMath = kWeightMath;
 
   static FUSIUM_DEVICE void prepare(const GatherParams&, int) {}
 
@@ -192,11 +192,11 @@ struct Gather {
  private:
   static FUSIUM_DEVICE void write(const GatherGeometry& g, Chunk value, i64 index, bool exists) {
     T* const target = static_cast<T*>(g.target) + index * kElements;
-    if constexpr (Source::kPlanes == 2) {
+    if constexpr (planes_of(Source::kMath) == 2) {
       Chunk corrections;
       FUSIUM_UNROLL
       for (int e = 0; e < kElements; ++e) {
-        const SplitF32 parts = split_weight(value[e]);
+        const SplitF32 parts = split_f32<Source::kMath, true>(value[e]);
         value.words[e] = parts.high;
         corrections.words[e] = parts.corrections;
       }

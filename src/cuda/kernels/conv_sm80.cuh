@@ -179,8 +179,9 @@ class ConvSm80 {
             FUSIUM_UNROLL
             for (int i = 0; i < 4; ++i) {
               float* const d = sums + i / 2 * (C.columns / 2) + column / 2 + i % 2 * 4;
-              if (plane == 0) mma<T>(d, a[i / 2].words, b + i % 2 * 2);
-              if (plane == 1) mma<bf16>(d, a[i / 2].corrections, b + i % 2 * 2);
+              if (plane == 0 && C.math == F32Math::triple) mma<T>(d, a[i / 2].corrections, b + i % 2 * 2);
+              if (plane == 0 || C.math == F32Math::triple) mma<T>(d, a[i / 2].words, b + i % 2 * 2);
+              if (plane == 1 && C.math == F32Math::split) mma<bf16>(d, a[i / 2].corrections, b + i % 2 * 2);
             }
           }
         }

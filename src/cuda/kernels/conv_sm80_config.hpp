@@ -16,7 +16,7 @@ struct ConvSm80Config {
   F32Math math;
   int flush_stages;  ///< After how many stages the tensor cores' sums are added to ordinary ones; 0 for never.
 
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int planes() const { return math == F32Math::split ? 2 : 1; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int planes() const { return planes_of(math); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const { return (kRows + planes() * columns) * kPitch; }
 };
 

@@ -198,7 +198,7 @@ class ConvSm90 {
         for (int strip = 0; strip < C.strips; ++strip) {
           a[strip].prepare();
           pin(a[strip].words);
-          if constexpr (C.math == F32Math::split) pin(a[strip].corrections);
+          if constexpr (C.planes() > 1) pin(a[strip].corrections);
         }
         if (step == 0) pin(sums_);
         begin_products();
@@ -208,6 +208,10 @@ class ConvSm90 {
           const auto weights = [&](int plane) {
             return block_.weight_tile(weights_.stage(), tap, plane).k_major(step % kStepsInTap, 2 * first % C.columns);
           };
+          if constexpr (C.math == F32Math::triple) {
+            Wgmma<T, kWidth>::template run<Major::k>(sums_ + first, fragment.corrections, weights(0), true);
+            Wgmma<T, kWidth>::template run<Major::k>(sums_ + first, fragment.words, weights(1), true);
+          }
           Wgmma<T, kWidth>::template run<Major::k>(sums_ + first, fragment.words, weights(0), true);
           if constexpr (C.math == F32Math::split)
             Wgmma<bf16, kWidth>::template run<Major::k>(sums_ + first, fragment.corrections, weights(1), true);
@@ -226,7 +230,7 @@ class ConvSm90 {
     Ring<> slabs_;
     Barrier held_{};  ///< Frees the last stage of weights, which products may still be reading.
     u32 rows_[C.strips];
-    InputFragment<C.math == F32Math::split ? F32Math::split : F32Math::native>
+    InputFragment<C.planes() == 2 ? C.math : F32Math::native>
         fragments_[2][C.strips];  ///< TMA has rounded TF32.
     float sums_[kSums];
     float totals_[kSums];

@@ -29,7 +29,7 @@ struct ConvSm90Config {
   [[nodiscard]] FUSIUM_PORTABLE constexpr int product_columns() const {
     return transposes && columns > 128 ? columns / 2 : columns;
   }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int planes() const { return math == F32Math::split ? 2 : 1; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int planes() const { return planes_of(math); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const {
     return stage_taps * planes() * columns * chunk_bytes;
   }

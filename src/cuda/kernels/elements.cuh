@@ -52,6 +52,20 @@ FUSIUM_DEVICE float unpack(u32 pair, int which) {
   }
 }
 
+/// Element i of those that a word holds.
+template <Kind kKind>
+FUSIUM_DEVICE float element_of(u32 word, int i) {
+  if constexpr (kKind == Kind::f16 || kKind == Kind::bf16) {
+    return unpack<Select<kKind == Kind::f16, f16, bf16>>(word, i);
+  } else if constexpr (kKind == Kind::f32) {
+    return __uint_as_float(word);
+  } else {
+    constexpr int kBits = bits_of(kKind);
+    using Integer = Select<kKind == Kind::u8 || kKind == Kind::u4, u32, int>;
+    return static_cast<float>(static_cast<Integer>(word << (32 - kBits - kBits * i)) >> (32 - kBits));
+  }
+}
+
 template <class T>
 FUSIUM_DEVICE Accumulator<T> widen(T value) {
   if constexpr (sizeof(T) == 2) {

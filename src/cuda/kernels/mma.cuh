@@ -46,34 +46,37 @@ FUSIUM_DEVICE void round_to_tf32(u32 (&words)[4]) {
   for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
 }
 
-/// The leading 11 bits of x, after adding `bias` below them, and never infinite in TF32 or bf16. An infinite x then
-/// lives in the remainder alone, and does not turn into the NaN of inf - inf.
-FUSIUM_DEVICE u32 leading_bits(float x, u32 bias) {
+/// x, or the nearest number that is finite in TF32 and bf16. When x is cut into parts, an infinity then lives in the
+/// remainder alone, and does not turn into the NaN of inf - inf.
+FUSIUM_DEVICE float clamp_to_finite(float x) {
   constexpr float kLargest = 0x1.fep127F;
 #if __CUDA_ARCH__ >= 860
   asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(kLargest));
+  return x;
 #else
-  x = fminf(fmaxf(x, -kLargest), kLargest);
+  return fminf(fmaxf(x, -kLargest), kLargest);
 #endif
-  return (__float_as_uint(x) + bias) & 0xffffe000;
 }
 
-/// An f32 product in the time of two TF32 ones. With each factor cut into leading bits and a remainder, the leading
-/// parts are multiplied in TF32. The two cross terms are 2^-11 as large, so bf16 does for them, and they are one
-/// instruction: a pair of bf16 takes the place of each TF32. The error is about 2^-21 of a product.
+/// The leading 11 bits of x, after adding `bias` below them.
+FUSIUM_DEVICE u32 leading_bits(float x, u32 bias) { return (__float_as_uint(clamp_to_finite(x)) + bias) & 0xffffe000; }
+
+/// An f32 factor as its leading bits, which are multiplied in TF32, and what the two cross terms need.
+///
+/// F32Math::split: those terms are 2^-11 as large, so bf16 does for them, and they are one instruction, in which a pair
+/// of bf16 takes the place of each TF32. The error is about 2^-20 of a product.
+/// F32Math::triple: the remainder in TF32, for an instruction each. The error is about 2^-23.
 struct SplitF32 {
   u32 high;
   u32 corrections;
 };
 
-FUSIUM_DEVICE SplitF32 split_weight(float x) {
-  const u32 high = leading_bits(x, 0x1000);
-  return {high, pack<bf16>(__uint_as_float(high), x - __uint_as_float(high))};
-}
-
-FUSIUM_DEVICE SplitF32 split_input(float x) {
-  const u32 high = leading_bits(x, 0);
-  return {high, pack<bf16>(x - __uint_as_float(high), __uint_as_float(high))};
+template <F32Math kMath, bool kWeight>
+FUSIUM_DEVICE SplitF32 split_f32(float x) {
+  const u32 high = leading_bits(x, kWeight || kMath == F32Math::triple ? 0x1000 : 0);
+  const float leading = __uint_as_float(high);
+  if constexpr (kMath == F32Math::triple) return {high, __float_as_uint(x - leading)};
+  return {high, kWeight ? pack<bf16>(leading, x - leading) : pack<bf16>(x - leading, leading)};
 }
 
 /// The A operand of a matrix kernel's step. Load `words`, then prepare().
@@ -84,10 +87,10 @@ struct InputFragment {
 
   FUSIUM_DEVICE void prepare() {
     if constexpr (kMath == F32Math::tf32) round_to_tf32(words);
-    if constexpr (kMath == F32Math::split) {
+    if constexpr (planes_of(kMath) > 1) {
       FUSIUM_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const SplitF32 parts = split_input(__uint_as_float(words[i]));
+        const SplitF32 parts = split_f32<kMath, false>(__uint_as_float(words[i]));
         words[i] = parts.high;
         corrections[i] = parts.corrections;
       }
@@ -103,8 +106,9 @@ struct SplitTf32 {
   u32 low[kCount];
 
   FUSIUM_DEVICE void set(int i, float x) {
-    high[i] = leading_bits(x, 0x1000);
-    low[i] = __float_as_uint(x - __uint_as_float(high[i]));
+    const SplitF32 parts = split_f32<F32Math::triple, false>(x);
+    high[i] = parts.high;
+    low[i] = parts.corrections;
   }
 };
 

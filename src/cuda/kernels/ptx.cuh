@@ -50,10 +50,14 @@ FUSIUM_DEVICE float fast_reciprocal(float x) {
 // Global memory, kBytes at once and only if `wanted`. Written in C++, such an access may become a branch, or several
 // narrow ones.
 
-/// `words` stay as they are unless `wanted`. Two bytes come in the low half of a word.
+/// `words` stay as they are unless `wanted`. Fewer than four bytes are extended with zeros.
 template <int kBytes>
 FUSIUM_DEVICE void load_global(u32* words, const void* source, bool wanted) {
-  if constexpr (kBytes == 2) {
+  if constexpr (kBytes == 1) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u8 %0, [%1]; }"
+                 : "+r"(words[0])
+                 : "l"(source), "r"(int{wanted}));
+  } else if constexpr (kBytes == 2) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
                  : "+r"(words[0])
                  : "l"(source), "r"(int{wanted}));

@@ -34,6 +34,19 @@ FUSIUM_DEVICE void named_barrier_arrive(int id, int threads) {
 /// Makes this thread's ordinary writes to shared memory visible to TMA and wgmma.
 FUSIUM_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/// Where the same shared memory of another block in the cluster is.
+FUSIUM_DEVICE u32 in_block(u32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+/// Starts storing four floats in another block. Their bytes count on the barrier `done` there.
+FUSIUM_DEVICE void store_remote(u32 target, const float* values, u32 done) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
+               "r"(done), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
 /// A barrier in shared memory. A phase ends when its arrivals and the bytes that they announced are all in.
 struct Barrier {
   u32 address;
@@ -46,11 +59,7 @@ struct Barrier {
   }
   /// Arrives at the same barrier of another block in the cluster.
   FUSIUM_DEVICE void arrive_in(int rank) const {
-    asm volatile(
-        "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(
-            address),
-        "r"(rank)
-        : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
   }
   FUSIUM_DEVICE void expect(int bytes) const {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");

@@ -1,39 +1,46 @@
-// Writes one warp's finished rows of attention.
+// Where a finished row of attention goes.
 #pragma once
 
-#include "cuda/kernels/fragment.cuh"
-#include "cuda/kernels/sdpa_schedule.hpp"
+#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/sdpa_params.hpp"
 
 namespace fusium::cuda {
 
-FUSIUM_DEVICE float log_sum_exp(SoftmaxPart part, ScoreScale scale) {
-  return fmaf(part.max, scale.log2_factor * kLn2, logf(part.sum));
+/// What weights that were measured from `old` have to be multiplied by, to be measured from `max`.
+FUSIUM_DEVICE float shrink_to(float old, float max, float log2_factor) {
+  return fast_exp2((old - (max == -infinity() ? 0 : max)) * log2_factor);
 }
 
-/// Stores the normalized strip `o`, whose first packed row is `first`, and its LSE. A staged `o` is left to the caller.
-template <class Out, SdpaStore kStore, class Softmax, int kOutputs>
-FUSIUM_DEVICE void store_strip(const float (&o)[kOutputs], const Softmax& softmax, const SdpaOutput& output,
-                               const SdpaSchedule& schedule, const SdpaWork& work, int first, ScoreScale scale) {
-  if (kStore == SdpaStore::staged && output.lse == nullptr) return;
-  const int split = kStore == SdpaStore::parts ? work.split : 0;
-  FUSIUM_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const QueryRow query = schedule.query(work, first + lane_row(half));
-    if constexpr (kStore != SdpaStore::staged) {
-      Out* row = static_cast<Out*>(output.o) + output.o_strides.at(work.batch, query.head, query.position) +
-                 split * output.o_split_stride;
-      store_row<kStore != SdpaStore::elements>(row, output.o_strides.column, query.exists ? output.v_dim : 0, o, half);
-    }
-    if (output.lse != nullptr && query.exists && lane_column() == 0) {
-      const i64 index = output.lse_strides.at(work.batch, query.head, query.position) + split * output.lse_split_stride;
-      const SoftmaxPart part{softmax.max[half], softmax.sum[half]};
-      if constexpr (kStore == SdpaStore::parts) {
-        static_cast<SoftmaxPart*>(output.lse)[index] = part;
-      } else {
-        static_cast<float*>(output.lse)[index] = log_sum_exp(part, scale);
-      }
-    }
+template <class Out>
+FUSIUM_DEVICE Out* output_row(const SdpaOutput& output, int batch, int head, int position) {
+  return static_cast<Out*>(output.o) + output.o_strides.at(batch, head, position);
+}
+
+FUSIUM_DEVICE float* part_row(const SdpaOutput& output, const SdpaWork& work, const QueryRow& row) {
+  return output.part_rows + (output.part_strides.at(work.batch, row.head, row.position) + work.split) * output.part_columns();
+}
+
+/// For a row that has been through all its keys: adds its sink and, if `writes`, stores its LSE. Returns what the sink
+/// leaves of its output.
+FUSIUM_DEVICE float close_row(const SdpaOutput& output, const SideTensor& sinks, int batch, const QueryRow& row,
+                              float max, float sum, float log2_factor, bool writes) {
+  Sunk sunk{fmaf(max, log2_factor * kLn2, logf(sum)), 1};
+  if (sinks.data != nullptr && row.live) sunk = add_sink(sunk.lse, sinks.at(batch, row.head));
+  if (output.lse != nullptr && row.exists && writes)
+    output.lse[output.lse_strides.at(batch, row.head, row.position)] = sunk.lse;
+  return sunk.factor;
+}
+
+/// The same at the end of a piece, which may have had only a split of the keys.
+FUSIUM_DEVICE float finish_row(const SdpaCommon& c, const SdpaWork& work, const QueryRow& row, float max, float sum,
+                               bool writes) {
+  const SdpaOutput& output = c.output;
+  if (output.parts == nullptr) return close_row(output, c.rules.sinks, work.batch, row, max, sum, c.log2_factor, writes);
+  if (row.exists && writes) {
+    output.parts[output.part_strides.at(work.batch, row.head, row.position) + work.split] = {max, sum,
+                                                                                           row.live ? work.splits : 0};
   }
+  return 1;
 }
 
 }  // namespace fusium::cuda

@@ -8,55 +8,55 @@ namespace fusium::cuda {
 template <class Out>
 struct SdpaMerge {
   using Params = SdpaMergeParams;
-  static constexpr int kMaxThreads = 32 * kSdpaMergeWarps;
+  static constexpr int kMaxThreads = 32 * Params::kWarps;
   static constexpr int kMinBlocks = 1;
 
   static FUSIUM_DEVICE void run(const Params& p) {
-    const u32 row = blockIdx.x;
-    const auto index_in = [&](const HeadStrides& strides) {
-      return strides.at(row / p.q_len / p.heads, row / p.q_len % p.heads, row % p.q_len);
-    };
-    const SoftmaxPart* parts = static_cast<const SoftmaxPart*>(p.parts.lse) + index_in(p.parts.lse_strides);
-    const float* partial = static_cast<const float*>(p.parts.o) + index_in(p.parts.o_strides);
-    Out* result = static_cast<Out*>(p.result.o) + index_in(p.result.o_strides);
+    const SdpaOutput& output = p.output;
+    const u32 q_len = p.queries.size;
+    QueryRow row{static_cast<int>(blockIdx.x / q_len % p.heads), static_cast<int>(blockIdx.x % q_len), true};
+    auto batch = static_cast<int>(blockIdx.x / q_len / p.heads);
+    const i64 first_part = output.part_strides.at(batch, row.head, row.position);
+    const SoftmaxPart* parts = output.parts + first_part;
+    const float* partial = output.part_rows + first_part * output.part_columns();
+    Out* result = output_row<Out>(output, batch, row.head, row.position);
     wait_for_previous_kernel();
 
-    SoftmaxPart whole{-infinity(), 0};
-    for (int s = lane_index(); s < p.splits; s += 32)
-      whole.max = fmaxf(whole.max, parts[s * p.parts.lse_split_stride].max);
-    for (int step = 16; step > 0; step /= 2) whole.max = fmaxf(whole.max, __shfl_xor_sync(kWholeWarp, whole.max, step));
-    const float base = whole.max == -infinity() ? 0 : whole.max;
-    const auto weight_of = [&](int split) {
-      const SoftmaxPart part = parts[split * p.parts.lse_split_stride];
-      return part.sum * fast_exp2((part.max - base) * p.scale.log2_factor);
-    };
-    for (int s = lane_index(); s < p.splits; s += 32) whole.sum += weight_of(s);
-    for (int step = 16; step > 0; step /= 2) whole.sum += __shfl_xor_sync(kWholeWarp, whole.sum, step);
-    if (p.result.lse != nullptr && threadIdx.x == 0) {
-      static_cast<float*>(p.result.lse)[index_in(p.result.lse_strides)] = log_sum_exp(whole, p.scale);
+    const int splits = p.splits > 0 ? p.splits : parts->splits;
+    row.live = splits > 0;
+    if (p.queries.packed && p.sinks.strides.batch != 0) {
+      while (batch + 1 < p.batch && row.position >= p.queries.at(batch).end) ++batch;
     }
+    float max = -infinity();
+    for (int s = lane_index(); s < splits; s += 32) max = fmaxf(max, parts[s].max);
+    for (int step = 16; step > 0; step /= 2) max = fmaxf(max, __shfl_xor_sync(kWholeWarp, max, step));
+    const auto weight_of = [&](int split) { return parts[split].sum * shrink_to(parts[split].max, max, p.log2_factor); };
+    float sum = 0;
+    for (int s = lane_index(); s < splits; s += 32) sum += weight_of(s);
+    for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+    const float kept = close_row(output, p.sinks, batch, row, max, sum, p.log2_factor, threadIdx.x == 0);
 
     // 128 columns at a time: each warp sums its splits, four columns a lane, and then each thread finishes one column.
     static_assert(kMaxThreads == 128);
-    const float inverse = whole.sum == 0 ? 0 : 1 / whole.sum;
-    for (int first = 0; first < p.result.v_dim; first += 128) {
-      float4 sum{};
-      if (const int column = first + 4 * lane_index(); column < p.result.v_dim) {
+    const float inverse = sum == 0 ? 0 : kept / sum;
+    for (int first = 0; first < output.v_dim; first += 128) {
+      float4 four{};
+      if (const int column = first + 4 * lane_index(); column < output.v_dim) {
 #pragma unroll 8
-        for (int s = static_cast<int>(threadIdx.x / 32); s < p.splits; s += kSdpaMergeWarps) {
-          const float4 value = *reinterpret_cast<const float4*>(partial + s * p.parts.o_split_stride + column);
+        for (int s = static_cast<int>(threadIdx.x / 32); s < splits; s += Params::kWarps) {
+          const float4 value = *reinterpret_cast<const float4*>(partial + s * output.part_columns() + column);
           const float weight = weight_of(s) * inverse;
-          sum = {fmaf(weight, value.x, sum.x), fmaf(weight, value.y, sum.y), fmaf(weight, value.z, sum.z),
-                 fmaf(weight, value.w, sum.w)};
+          four = {fmaf(weight, value.x, four.x), fmaf(weight, value.y, four.y), fmaf(weight, value.z, four.z),
+                  fmaf(weight, value.w, four.w)};
         }
       }
-      shared_at<float4>(shared_base() + 16 * threadIdx.x) = sum;
+      shared_at<float4>(shared_base() + 16 * threadIdx.x) = four;
       __syncthreads();
       float total = 0;
-      for (int warp = 0; warp < kSdpaMergeWarps; ++warp)
+      for (int warp = 0; warp < Params::kWarps; ++warp)
         total += shared_at<float>(shared_base() + 4 * (128 * warp + threadIdx.x));
       const int column = first + static_cast<int>(threadIdx.x);
-      if (column < p.result.v_dim) result[column * p.result.o_strides.column] = narrow<Out>(total);
+      if (column < output.v_dim) result[column * output.o_strides.column] = narrow<Out>(total);
       __syncthreads();
     }
   }

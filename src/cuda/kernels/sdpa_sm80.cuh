@@ -1,14 +1,14 @@
 // Attention's forward pass on mma.sync, for any GPU from the A100 on, any strides, and f32.
 //
-// A block of four warps takes one piece of work. V's tile loads while Q K^T is computed, and the next K's while the
+// A block takes one piece of work, and with wide heads one slice of V's columns. V's tile loads while Q K^T is computed, and the next K's while the
 // softmax and P V are; the other blocks on the multiprocessor hide what latency is left. For each of its strips a
 // thread holds keys / 2 scores and v_dim / 2 outputs.
 #pragma once
 
 #include "cuda/kernels/mma.cuh"
-#include "cuda/kernels/sdpa_epilogue.cuh"
+#include "cuda/kernels/sdpa_convert.cuh"
 #include "cuda/kernels/sdpa_sm80_config.hpp"
-#include "cuda/kernels/sdpa_softmax.cuh"
+#include "cuda/kernels/sdpa_strip.cuh"
 #include "cuda/kernels/tile_sm80.cuh"
 
 namespace fusium::cuda {
@@ -17,59 +17,65 @@ template <class T, class Out, SdpaSm80Config C>
 class SdpaSm80 {
  public:
   using Params = SdpaSm80Params;
-  static constexpr int kMaxThreads = 32 * SdpaSm80Config::kWarps;
+  static constexpr int kMaxThreads = 32 * C.warps;
   static constexpr int kMinBlocks = 2;
 
   static FUSIUM_DEVICE void run(const Params& p) {
-    const SdpaSchedule& schedule = p.schedule;
-    const SdpaWork work = schedule.at(static_cast<int>(blockIdx.x));
-    const int tile_row = warp_index() * 16 * kStrips;
-    const int first_row = work.row + tile_row;
-    const int kv_len = schedule.visibility.keys.end;
-    wait_for_previous_kernel();
+    const SdpaCommon& c = p.common;
+    const u32 slices = C.sliced ? ceil_div(p.v.columns, C.v_dim) : 1;
+    const auto index = static_cast<int>(blockIdx.x / slices);
+    const auto first_column = static_cast<int>(blockIdx.x % slices) * C.v_dim;
+    const Range k_columns{0, p.k.columns};
+    const Range v_columns{first_column, C.sliced ? lesser(first_column + C.v_dim, p.v.columns) : p.v.columns};
+    if constexpr (F.ranged) wait_for_previous_kernel();
+    if (F.ranged && index >= Pieces<F>::count(c)) return;
+    const Work work = Pieces<F>::find(c, index);
+    if constexpr (!F.ranged) wait_for_previous_kernel();
     load_q(p, work);
-    load_keys(k_tile(), p.k, work, work.key_begin, kv_len);
+    load_keys<C.k>(k_tile(), c, p.k, k_columns, work, work.key_begin);
 
-    Softmax softmax[kStrips];
+    const int tile_row = warp_index() * 16 * kStrips;
+    const u32 shared = shared_base() + kStripOffset + tile_row / 16 * F.strip_bytes(kKeys);
+    Rows strips[2] = {Rows(c, shared), Rows(c, shared + F.strip_bytes(kKeys))};
     float o[kStrips][kOutputs] = {};
-    int any_sees = 0;
+    Range seen = kNoKeys;
     FUSIUM_UNROLL
     for (int i = 0; i < kStrips; ++i) {
-      softmax[i].reset();
-      any_sees = greater(any_sees, StripMask(schedule, first_row + 16 * i).any_sees);
+      strips[i].begin(work, work.row + tile_row + 16 * i, work.key_begin);
+      seen = hull(seen, strips[i].keys.any);
     }
 
-    for (int key = work.key_begin; key < work.key_end; key += kKeys) {
+    for (int key = work.key_begin, next; key < work.key_end; key = next) {
+      next = Pieces<F>::next_key(c, work, key + kKeys);
       wait_for_tile();
-      load_keys(v_tile(), p.v, work, key, kv_len);
+      load_keys<C.v>(v_tile(), c, p.v, v_columns, work, key);
       float s[kStrips][kKeys / 2] = {};
-      if (key < any_sees) multiply_scores(s, tile_row);
+      if (key < seen.end) multiply_scores(s, tile_row);
 
       wait_for_tile();
-      if (key + kKeys < work.key_end) load_keys(k_tile(), p.k, work, key + kKeys, kv_len);
-      if (key >= any_sees) continue;
-      typename Softmax::Weights weights[kStrips];
+      if (next < work.key_end) load_keys<C.k>(k_tile(), c, p.k, k_columns, work, next);
+      if (key >= seen.end) continue;
+      typename Rows::Weights weights[kStrips];
       FUSIUM_UNROLL
-      for (int i = 0; i < kStrips; ++i) {
-        softmax[i].add_tile(s[i], weights[i], o[i], key, false, StripMask(schedule, first_row + 16 * i), schedule,
-                            p.scale);
-      }
-      multiply_outputs(o, weights, p.v.columns);
+      for (int i = 0; i < kStrips; ++i) strips[i].add_tile(s[i], weights[i], o[i], key, next, false);
+      multiply_outputs(o, weights, v_columns.end - v_columns.begin);
     }
 
     FUSIUM_UNROLL
-    for (int i = 0; i < kStrips; ++i) {
-      softmax[i].normalize(o[i]);
-      store_strip<Out, C.store>(o[i], softmax[i], p.output, schedule, work, first_row + 16 * i, p.scale);
-    }
+    for (int i = 0; i < kStrips; ++i)
+      strips[i].template finish<Out, C.store>(o[i], work, work.row + tile_row + 16 * i, v_columns);
+    commit_copies();
+    wait_for_copies<0>();  // A piece without keys has not waited for its first.
   }
 
  private:
+  static constexpr SdpaFeatures F = C.features;
   static constexpr int kKeys = C.keys;
   static constexpr int kStrips = C.strips;
   static constexpr int kOutputs = C.v_dim / 2;
   static constexpr int kKOffset = C.k_offset();
   static constexpr int kVOffset = C.v_offset();
+  static constexpr int kStripOffset = C.strip_offset();
   static constexpr bool kSplit = kSame<T, f32>;
   static constexpr int kSplitColumns = C.head_dim % 32 == 0 ? 32 : 16;
   static_assert(!kSplit || kStrips == 1);
@@ -77,7 +83,8 @@ class SdpaSm80 {
   using QTile = PaddedTile<T, C.rows(), C.head_dim, C.pitch(C.head_dim)>;
   using KTile = PaddedTile<T, kKeys, C.head_dim, C.pitch(C.head_dim)>;
   using VTile = PaddedTile<T, kKeys, C.v_dim, C.pitch(C.v_dim)>;
-  using Softmax = OnlineSoftmax<T, kKeys>;
+  using Work = typename Pieces<F>::Work;
+  using Rows = Strip<T, F, kKeys>;
 
   static FUSIUM_DEVICE QTile q_tile() { return {shared_base()}; }
   static FUSIUM_DEVICE KTile k_tile() { return {shared_base() + kKOffset}; }
@@ -90,19 +97,51 @@ class SdpaSm80 {
     __syncthreads();
   }
 
-  static FUSIUM_DEVICE void load_q(const Params& p, const SdpaWork& work) {
-    const auto query = [&](int row) { return p.schedule.query(work, work.row + row); };
-    q_tile().template load<kMaxThreads, C.vector_loads>(
-        static_cast<const T*>(p.q.data), p.q.columns, p.q.strides.column, [&](int row) { return query(row).exists; },
-        [&](int row) { return p.q.strides.at(work.batch, query(row).head, query(row).position); });
+  static FUSIUM_DEVICE void load_q(const Params& p, const Work& work) {
+    const T* const q = static_cast<const T*>(p.q.data);
+    const auto exists = [&](int row) { return Pieces<F>::query(p.common, work, work.row + row).live; };
+    const auto offset_of = [&](int row) {
+      const QueryRow query = Pieces<F>::query(p.common, work, work.row + row);
+      return p.q.strides.at(work.batch, query.head, query.position);
+    };
+    if constexpr (C.vector_loads) {
+      q_tile().template copy<kMaxThreads>(q, p.q.columns, exists, offset_of);
+    } else {
+      q_tile().template fill<kMaxThreads>(p.q.strides.column <= 1, [&](int row, int column) {
+        return column < p.q.columns && exists(row) ? q[offset_of(row) + column * p.q.strides.column] : T{};
+      });
+    }
   }
 
-  template <class Tile>
-  static FUSIUM_DEVICE void load_keys(Tile tile, const HeadInput& source, const SdpaWork& work, int key, int kv_len) {
-    tile.template load<kMaxThreads, C.vector_loads>(
-        static_cast<const T*>(source.data) + source.strides.at(work.batch, work.kv_head, key), source.columns,
-        source.strides.column, [&](int row) { return key + row < kv_len; },
-        [&](int row) { return row * source.strides.row; });
+  template <KvFormat kFormat, int kColumns, int kPitch>
+  static FUSIUM_DEVICE void load_keys(PaddedTile<T, kKeys, kColumns, kPitch> tile, const SdpaCommon& c, const KvTensor& kv,
+                                      Range columns, const SdpaWork& work, int key) {
+    const HeadStrides& strides = kv.values.strides;
+    const T* const origin = static_cast<const T*>(kv.values.data) + columns.begin * strides.column +
+                            (F.paged ? strides.at(0, work.kv_head, 0) : strides.at(work.batch, work.kv_head, key));
+    const auto exists = [&](int row) { return key + row < work.key_end; };
+    const auto offset_of = [&](int row) {
+      if constexpr (!F.paged) return row * strides.row;
+      const TokenPlace place = c.pages.locate(work.batch, key + row);
+      return strides.at(place.outer, 0, place.row);
+    };
+    if constexpr (!C.vector_loads) {
+      tile.template fill<kMaxThreads>(strides.column <= 1, [&](int row, int column) {
+        if (columns.begin + column >= columns.end || !exists(row)) return T{};
+        if constexpr (!kFormat.quantized()) return origin[offset_of(row) + column * strides.column];
+        return narrow<T>(kv.element(Pieces<F>::locate(c, work.batch, key + row), work.kv_head, columns.begin + column));
+      });
+    } else if constexpr (kFormat.quantized()) {
+      const Converter<T, F, kFormat, kKeys, kColumns, kMaxThreads> source(c, kv, work, columns);
+#pragma unroll 1
+      for (int i = 0; i < source.kBatches; ++i) {
+        source.convert(source.load(key, i), key, i, [&](int row, int column, const u32* words) {
+          shared_at<uint4>(tile.at(row, column)) = {words[0], words[1], words[2], words[3]};
+        });
+      }
+    } else {
+      tile.template copy<kMaxThreads, C.sliced ? kColumns : 16>(origin, columns.end - columns.begin, exists, offset_of);
+    }
   }
 
   static FUSIUM_DEVICE void multiply_scores(float (&s)[kStrips][kKeys / 2], int tile_row) {
@@ -152,7 +191,7 @@ class SdpaSm80 {
   }
 
   static FUSIUM_DEVICE void multiply_outputs(float (&o)[kStrips][kOutputs],
-                                             const typename Softmax::Weights (&weights)[kStrips], int v_dim) {
+                                             const typename Rows::Weights (&weights)[kStrips], int v_dim) {
     if constexpr (kSplit) {
       // A lane holds keys 2t and 2t + 1 where the instruction wants t and t + 4. The order of a sum is free, so V's
       // rows are read in the lane's order instead.

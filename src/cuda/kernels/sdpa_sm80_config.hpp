@@ -1,44 +1,42 @@
 // What the host and the sm80 attention kernel agree on.
 #pragma once
 
-#include "cuda/kernels/sdpa_schedule.hpp"
+#include "cuda/kernels/sdpa_params.hpp"
 
 namespace fusium::cuda {
 
 struct SdpaSm80Config {
-  static constexpr int kWarps = 4;
-
   int element_bytes;
   int head_dim;       ///< Rounded up to 16.
-  int v_dim;          ///< Rounded up to 16.
+  int v_dim;          ///< The same, or a multiple of 32 if V is cut into slices, each of which has a block of its own.
+  bool sliced;
   int keys;           ///< In a tile.
+  int warps;
   int strips;         ///< Of 16 rows, for each warp.
-  bool vector_loads;  ///< Whether the rows of Q, K and V are all contiguous and aligned.
+  bool vector_loads;  ///< Whether the rows of Q, K and V are all contiguous and aligned, and quantized ones whole vectors.
   SdpaStore store;
+  SdpaFeatures features;
+  KvFormat k;
+  KvFormat v;
 
   /// Rows are padded by one chunk, which puts eight in a row into different banks.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int pitch(int columns) const { return columns * element_bytes + 16; }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int rows() const { return kWarps * strips * 16; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int rows() const { return warps * strips * 16; }
 
-  // Shared memory holds one tile each of Q, K and V.
+  // Shared memory holds one tile each of Q, K and V, and the strips.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int k_offset() const { return rows() * pitch(head_dim); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int v_offset() const { return k_offset() + keys * pitch(head_dim); }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const { return v_offset() + keys * pitch(v_dim); }
-};
-
-struct HeadInput {
-  const void* data;
-  HeadStrides strides;
-  int columns;
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int strip_offset() const { return v_offset() + keys * pitch(v_dim); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const {
+    return strip_offset() + warps * strips * features.strip_bytes(keys);
+  }
 };
 
 struct SdpaSm80Params {
+  SdpaCommon common;
   HeadInput q;
-  HeadInput k;
-  HeadInput v;
-  SdpaSchedule schedule;
-  SdpaOutput output;
-  ScoreScale scale;
+  KvTensor k;
+  KvTensor v;
 };
 
 }  // namespace fusium::cuda

@@ -1,30 +1,18 @@
-// The online softmax of one warp's 16 query rows, for both GPU engines.
+// The online softmax of one warp's 16 query rows, for every GPU kernel.
 #pragma once
 
 #include "cuda/kernels/fragment.cuh"
-#include "cuda/kernels/sdpa_schedule.hpp"
+#include "cuda/kernels/sdpa_epilogue.cuh"
 
 namespace fusium::cuda {
-
-/// Which keys the 16 rows from packed row `first` on may see. Rows outside the tensor see none.
-struct StripMask {
-  int all_see;   ///< Every row sees the keys before this one.
-  int any_sees;  ///< No row sees this key or a later one.
-  int first;
-
-  FUSIUM_DEVICE StripMask(const SdpaSchedule& schedule, int first_row) : first(first_row) {
-    const bool exists = first >= 0 && first < schedule.packed_rows();
-    all_see = exists ? schedule.key_end_of(first) : 0;
-    any_sees = exists ? schedule.key_end_of(lesser(first + 16, schedule.packed_rows()) - 1) : 0;
-  }
-};
 
 /// Turns tiles of kKeys scores into weights, and keeps a strip of outputs consistent with them.
 ///
 /// Weights are relative to `max`, which for 16-bit types need not be the row's maximum, only one of its scores and not
 /// far below the rest. So a tile is first tried against the `max` at hand, and its sum, which is needed anyway, shows
 /// whether that was good enough. Most tiles then need no maximum, no shuffle and no rescaling of the outputs.
-template <class T, int kKeys>
+/// `Keys` is one of those in sdpa_keys.cuh.
+template <class T, int kKeys, class Keys>
 class OnlineSoftmax {
   static constexpr bool kHalf = sizeof(T) == 2;
   static constexpr int kScores = kKeys / 2;
@@ -51,38 +39,41 @@ class OnlineSoftmax {
   /// Takes the scores of the keys from `key` on. `first` says that `o` holds nothing yet.
   template <int kOutputs>
   FUSIUM_DEVICE void add_tile(float (&s)[kScores], Weights& p, float (&o)[kOutputs], int key, bool first,
-                              const StripMask& mask, const SdpaSchedule& schedule, ScoreScale scale) {
+                              const Keys& keys, float factor) {
     bool exact = !settled_;
     if constexpr (kHalf) {
       if (key < plain_end_) {
         float tile_sum[2];
-        const float offset[2] = {-max[0] * scale.log2_factor, -max[1] * scale.log2_factor};
-        exponentiate<false>(s, p, tile_sum, scale.log2_factor, offset, kKeys);
-        if (small_enough(tile_sum)) return add(tile_sum);
+        const float offset[2] = {-max[0] * factor, -max[1] * factor};
+        exponentiate<false>(s, p, tile_sum, factor, offset, kKeys);
+        if (small_enough(tile_sum, keys)) return add(tile_sum);
         exact = true;
       }
     }
-    if (scale.sign != 1) {
-      FUSIUM_UNROLL
-      for (int i = 0; i < kScores; ++i) s[i] *= scale.sign;
-    }
-    if (key + kKeys <= mask.all_see) {
-      weigh<false>(s, p, o, first, true, scale.log2_factor, kKeys);
+    if (all_see(keys, key, kKeys)) {
+      weigh<false>(s, p, o, first, true, factor, keys, kKeys);
     } else {
-      hide(s, key, mask, schedule);
-      weigh<true>(s, p, o, first, exact, scale.log2_factor, mask.any_sees - key);
+      const int live = Keys::kFromZero || key + kKeys > keys.any.begin ? keys.any.end - key : 0;
+      hide(s, key, keys, live);
+      weigh<true>(s, p, o, first, exact, factor, keys, live);
     }
-    plain_end_ = settled_ && scale.sign == 1 ? mask.all_see - kKeys + 1 : 0;
+    plain_end_ = settled_ && (Keys::kFromZero || key + kKeys >= keys.all.begin) ? keys.all.end - kKeys + 1 : 0;
   }
 
-  /// Sums across the quad and divides the outputs. A row that saw no key gets zeros.
-  template <int kOutputs>
-  FUSIUM_DEVICE void normalize(float (&o)[kOutputs]) {
-    sum[0] = quad_sum(sum[0]);
-    sum[1] = quad_sum(sum[1]);
-    const float inverse[2] = {fast_reciprocal(sum[0]), fast_reciprocal(sum[1])};
+  /// After the last tile: sums across the quad.
+  FUSIUM_DEVICE void finish(const Keys& keys) {
     FUSIUM_UNROLL
-    for (int i = 0; i < kOutputs; ++i) o[i] *= inverse[half_of(i)];
+    for (int half = 0; half < 2; ++half) {
+      sum[half] = quad_sum(keys.idle(half) ? 0 : sum[half]);
+      if (keys.idle(half)) max[half] = -infinity();
+    }
+  }
+
+  /// A row that saw no key gets zeros, whatever its factor.
+  template <int kOutputs>
+  FUSIUM_DEVICE void scale_outputs(float (&o)[kOutputs], const float (&factor)[2]) const {
+    FUSIUM_UNROLL
+    for (int i = 0; i < kOutputs; ++i) o[i] *= factor[half_of(i)];
     if (__any_sync(kWholeWarp, sum[0] == 0 || sum[1] == 0)) {
       FUSIUM_UNROLL
       for (int i = 0; i < kOutputs; ++i) o[i] = sum[half_of(i)] == 0 ? 0 : o[i];
@@ -100,18 +91,27 @@ class OnlineSoftmax {
     }
   }
 
-  static FUSIUM_DEVICE void hide(float (&s)[kScores], int key, const StripMask& mask, const SdpaSchedule& schedule) {
-    const int end[2] = {schedule.key_end_of(mask.first + lane_row(0)) - key - lane_column(),
-                        schedule.key_end_of(mask.first + lane_row(1)) - key - lane_column()};
-    for_live_groups<true>(mask.any_sees - key, [&](int first) {
-      if (key + column_of(first) + 16 <= mask.all_see) return;
+  static FUSIUM_DEVICE bool all_see(const Keys& keys, int key, int count) {
+    return (Keys::kFromZero || key >= keys.all.begin) && key + count <= keys.all.end;
+  }
+
+  static FUSIUM_DEVICE void hide(float (&s)[kScores], int key, const Keys& keys, int live) {
+    const Range rows[2] = {keys.of(0), keys.of(1)};
+    const int own = key + lane_column();
+    for_live_groups<true>(live, [&](int first) {
+      if (all_see(keys, key + column_of(first), 16)) return;
       FUSIUM_UNROLL
-      for (int i = first; i < first + 8; ++i) s[i] = column_of(i) < end[half_of(i)] ? s[i] : -infinity();
+      for (int i = first; i < first + 8; ++i) {
+        const Range& row = rows[half_of(i)];
+        const bool seen = (Keys::kFromZero || column_of(i) >= row.begin - own) && column_of(i) < row.end - own;
+        s[i] = seen ? s[i] : -infinity();
+      }
     });
   }
 
-  static FUSIUM_DEVICE bool small_enough(const float (&tile_sum)[2]) {
-    return __all_sync(kWholeWarp, tile_sum[0] + tile_sum[1] < kLargestSum);
+  // Idle rows have no say in the warp's decisions, so that what they hold cannot change how the others are rounded.
+  static FUSIUM_DEVICE bool small_enough(const float (&tile_sum)[2], const Keys& keys) {
+    return __all_sync(kWholeWarp, (keys.idle(0) ? 0 : tile_sum[0]) + (keys.idle(1) ? 0 : tile_sum[1]) < kLargestSum);
   }
 
   FUSIUM_DEVICE void add(const float (&tile_sum)[2]) {
@@ -121,8 +121,7 @@ class OnlineSoftmax {
 
   /// Unless `exact`, tries the maximum at hand first.
   template <bool kEdge, int kOutputs>
-  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, bool exact, float factor,
-                           int live) {
+  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, bool exact, float factor, const Keys& keys, int live) {
     if constexpr (kEdge) {
       FUSIUM_UNROLL
       for (u32& weight : p) weight = 0;
@@ -131,17 +130,17 @@ class OnlineSoftmax {
     float tile_sum[2];
 #pragma unroll 1
     for (;; exact = true) {
-      if (exact) raise_max<kEdge>(s, o, first, factor, live);
+      if (exact) raise_max<kEdge>(s, o, first, factor, keys, live);
       const float offset[2] = {settled_ ? -max[0] * factor : 0, settled_ ? -max[1] * factor : 0};
       exponentiate<kEdge>(s, p, tile_sum, factor, offset, live);
-      if (exact || small_enough(tile_sum)) break;
+      if (exact || small_enough(tile_sum, keys)) break;
     }
     add(tile_sum);
   }
 
   /// Makes `max` the true maximum so far. Unless that leaves it settled, subtracts it from the scores.
   template <bool kEdge, int kOutputs>
-  FUSIUM_DEVICE void raise_max(float (&s)[kScores], float (&o)[kOutputs], bool first, float factor, int live) {
+  FUSIUM_DEVICE void raise_max(float (&s)[kScores], float (&o)[kOutputs], bool first, float factor, const Keys& keys, int live) {
     float largest[4] = {max[0], -infinity(), max[1], -infinity()};
     for_live_groups<kEdge>(live, [&](int group) {
       FUSIUM_UNROLL
@@ -154,7 +153,7 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       const float raised = quad_max(fmaxf(largest[2 * half], largest[2 * half + 1]));
       base[half] = raised == -infinity() ? 0 : raised;
-      shrink[half] = fast_exp2((max[half] - base[half]) * factor);
+      shrink[half] = shrink_to(max[half], raised, factor);
       sum[half] *= shrink[half];
       max[half] = raised;
     }
@@ -163,7 +162,8 @@ class OnlineSoftmax {
       for (int i = 0; i < kOutputs; ++i) o[i] *= shrink[half_of(i)];
     }
 
-    settled_ = kHalf && __all_sync(kWholeWarp, fmaxf(fabsf(max[0]), fabsf(max[1])) * factor < kLargestOffset);
+    const float farthest = fmaxf(keys.idle(0) ? 0 : fabsf(max[0]), keys.idle(1) ? 0 : fabsf(max[1]));
+    settled_ = kHalf && __all_sync(kWholeWarp, farthest * factor < kLargestOffset);
     if (!settled_) {
       FUSIUM_UNROLL
       for (int i = 0; i < kScores; ++i) s[i] -= base[half_of(i)];

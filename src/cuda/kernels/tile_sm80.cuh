@@ -13,41 +13,40 @@ struct PaddedTile {
 
   FUSIUM_DEVICE u32 at(int row, int column) const { return base + row * kPitch + column * sizeof(T); }
 
-  /// Fills the tile, by a whole block of kThreads. Row r comes from origin + offset_of(r) if exists(r); the other rows,
-  /// and the columns from `columns` on, are zeros. With kVectors, rows are contiguous and aligned, and the copy is
-  /// asynchronous.
-  template <int kThreads, bool kVectors, class Exists, class OffsetOf>
-  FUSIUM_DEVICE void load(const T* origin, int columns, i64 column_stride, Exists exists, OffsetOf offset_of) const {
-    if constexpr (kVectors) {
-      // Eight threads, or four for short rows, go along a row.
-      constexpr int kAcross = kColumns / kVector % 8 == 0 || kRows * 4 < kThreads ? 8 : 4;
-      const int first_column = static_cast<int>(threadIdx.x % kAcross) * kVector;
+  /// Starts filling the tile, by kThreads neighbours. Row r comes from origin + offset_of(r) if exists(r), and is
+  /// contiguous and aligned. The other rows are zeros, and so are the columns from `columns` on, of which there are at
+  /// most kPadding.
+  template <int kThreads, int kPadding = 16, class Exists, class OffsetOf>
+  FUSIUM_DEVICE void copy(const T* origin, int columns, Exists exists, OffsetOf offset_of) const {
+    // Eight threads, or four for short rows, go along a row.
+    constexpr int kAcross = kColumns / kVector % 8 == 0 || kRows * 4 < kThreads ? 8 : 4;
+    const int thread = static_cast<int>(threadIdx.x % kThreads);
+    const int first_column = thread % kAcross * kVector;
+    FUSIUM_UNROLL
+    for (int i = 0; i < kRows; i += kThreads / kAcross) {
+      const int row = i + thread / kAcross;
+      if (kRows % (kThreads / kAcross) != 0 && row >= kRows) break;
+      const bool valid = exists(row);
+      const T* source = origin + (valid ? offset_of(row) : 0) + first_column;
       FUSIUM_UNROLL
-      for (int i = 0; i < kRows; i += kThreads / kAcross) {
-        const int row = i + static_cast<int>(threadIdx.x / kAcross);
-        if (kRows % (kThreads / kAcross) != 0 && row >= kRows) break;
-        const bool valid = exists(row);
-        const T* source = origin + (valid ? offset_of(row) : 0) + first_column;
-        FUSIUM_UNROLL
-        for (int j = 0; j < kColumns; j += kAcross * kVector) {
-          if (j + kAcross * kVector > kColumns && j + first_column >= kColumns) break;
-          // Only the last 16 columns can be padding.
-          const int count = j + kAcross * kVector <= kColumns - 16
-                                ? kVector
-                                : lesser(greater(columns - j - first_column, 0), kVector);
-          copy_async(at(row, j + first_column), source + j, valid ? count * static_cast<int>(sizeof(T)) : 0);
-        }
+      for (int j = 0; j < kColumns; j += kAcross * kVector) {
+        if (j + kAcross * kVector > kColumns && j + first_column >= kColumns) break;
+        const int count = j + kAcross * kVector <= kColumns - kPadding
+                              ? kVector
+                              : lesser(greater(columns - j - first_column, 0), kVector);
+        copy_async(at(row, j + first_column), source + j, valid ? count * static_cast<int>(sizeof(T)) : 0);
       }
-    } else {
-      // Neighbouring threads go the way in which memory is contiguous.
-      const bool along_rows = column_stride <= 1;
+    }
+  }
+
+  /// Sets each element to value(row, column), by a block of kThreads. Neighbours go along the rows, or else down.
+  template <int kThreads, class Value>
+  FUSIUM_DEVICE void fill(bool along_rows, Value value) const {
 #pragma unroll 8
-      for (int i = static_cast<int>(threadIdx.x); i < kRows * kColumns; i += kThreads) {
-        const int row = along_rows ? i / kColumns : i % kRows;
-        const int column = along_rows ? i % kColumns : i / kRows;
-        shared_at<T>(at(row, column)) =
-            column < columns && exists(row) ? origin[offset_of(row) + column * column_stride] : T{};
-      }
+    for (int i = static_cast<int>(threadIdx.x); i < kRows * kColumns; i += kThreads) {
+      const int row = along_rows ? i / kColumns : i % kRows;
+      const int column = along_rows ? i % kColumns : i / kRows;
+      shared_at<T>(at(row, column)) = value(row, column);
     }
   }
 

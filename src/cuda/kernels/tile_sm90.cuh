@@ -21,8 +21,8 @@ struct SwizzledTile {
   static_assert(kRows % 8 == 0);
 
   /// The `index`-th of a row of tiles that begins `offset` bytes into shared memory, a multiple of kTileAlignment.
-  FUSIUM_DEVICE explicit SwizzledTile(int offset, int index = 0)
-      : start_(static_cast<u32>(offset) / 16 + index * (kBytes / 16)) {}
+  FUSIUM_DEVICE explicit SwizzledTile(int offset, int index = 0, int stride = kBytes)
+      : start_(static_cast<u32>(offset) / 16 + index * (stride / 16)) {}
 
   FUSIUM_DEVICE u32 panel(int index) const { return shared_base() + 16 * start_ + index * kPanelSize; }
 
@@ -38,7 +38,7 @@ struct SwizzledTile {
   }
 
   /// The descriptor of the `step`-th 16 rows, for a sum that runs down the columns. Only 16-bit types have this form.
-  FUSIUM_DEVICE u64 mn_major(int step) const { return descriptor(step * 16 * kRowBytes); }
+  FUSIUM_DEVICE u64 mn_major(int step, int first_panel = 0) const { return descriptor(step * 16 * kRowBytes + first_panel * kPanelSize); }
 
  private:
   // In units of 16 bytes: bits 0-13 the start; 16-29 the distance between panels, which only mn_major uses; 32-45 that

@@ -3,34 +3,49 @@
 #include <algorithm>
 
 #include "cuda/kernels/sdpa_sm80_config.hpp"
-#include "cuda/sdpa_planning.hpp"
+#include "cuda/sdpa_decoding.hpp"
+#include "cuda/sdpa_frame.hpp"
 #include "cuda/sm80/planners.hpp"
+#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm80 {
 namespace {
 
+constexpr int kWidestSlice = 256;
+
 SdpaSm80Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
-  SdpaSm80Config config{
-      .element_bytes = static_cast<int>(size_of(p.dtype)),
-      .head_dim = round_up(greater(p.head_dim, 1), 16),
-      .v_dim = round_up(greater(p.v_dim, 1), 16),
-      .keys = 64,
-      .strips = 1,
-      .vector_loads = p.q.rows_aligned(16, p.dtype) && p.k.rows_aligned(16, p.dtype) && p.v.rows_aligned(16, p.dtype),
-      .store = SdpaStore::elements};
+  const auto by_vectors = [](const KvLayout& layout, int columns) {
+    return layout.scales ? has_whole_chunks(layout, columns) : layout.rows_aligned(16, layout.dtype);
+  };
+  SdpaSm80Config c{.element_bytes = static_cast<int>(size_of(p.dtype)),
+                   .head_dim = round_up(greater(p.head_dim, 1), 16),
+                   .v_dim = round_up(greater(p.v_dim, 1), 16),
+                   .sliced = p.v_dim > kWidestSlice,
+                   .keys = 64,
+                   .warps = 4,
+                   .strips = 1,
+                   .vector_loads = p.q.rows_aligned(16, p.dtype) && by_vectors(p.k, p.head_dim) && by_vectors(p.v, p.v_dim),
+                   .store = store_of(p),
+                   .features = features_of(p),
+                   .k = format_of(p.k),
+                   .v = format_of(p.v)};
+  const bool plain = !c.features.ranged && !c.k.quantized() && !c.v.quantized();
+  if (c.v_dim > 192 && !(plain && c.head_dim <= 256)) c.sliced = true;  // Options need registers too.
+  if (c.sliced) c.v_dim = round_up(ceil_div(p.v_dim, ceil_div(p.v_dim, 192)), 32);
 
   if (p.dtype == DType::f32) {
     // Split operands and two more sets of accumulators fill the registers sooner.
-    config.keys = config.v_dim <= 128 ? 32 : 16;
+    c.keys = c.v_dim <= 128 ? 32 : 16;
   } else {
     // A second strip halves the reads of shared memory, if its outputs fit and there are rows enough to fill the GPU.
-    const i64 rows = i64{p.q_len} * p.group();
+    const i64 rows = rows_per_kv_head(p);
     const bool plenty = rows > 64 && i64{p.batch} * p.kv_heads * ceil_div(rows, 128) >= 2 * i64{gpu.multiprocessors};
-    if (plenty && config.v_dim <= 128 && config.head_dim <= 128 && config.vector_loads) config.strips = 2;
-    if (config.v_dim * config.strips > 192 || config.head_dim + config.v_dim > 384) config.keys = 32;
+    if (plenty && std::max(c.v_dim, c.head_dim) <= (plain ? 128 : 64) && c.vector_loads) c.strips = 2;
+    if (c.v_dim * c.strips > (plain ? 192 : 128) || c.head_dim + c.v_dim > 384) c.keys = 32;
   }
-  while (config.shared_bytes() > gpu.shared_bytes) config.keys /= 2;
-  return config;
+  while (c.shared_bytes() > gpu.shared_bytes && c.keys > 16) c.keys /= 2;
+  while (c.shared_bytes() > gpu.shared_bytes && c.warps > 1) c.warps /= 2;
+  return c;
 }
 
 }  // namespace
@@ -38,34 +53,29 @@ SdpaSm80Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
 Refusal check(const SdpaProblem& problem) { return check_common(problem); }
 
 Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
-  SdpaSm80Config c = choose_config(p, gpu);
+  if (suits_decoding(p, gpu)) return plan_decoding(p, gpu);
+  const SdpaSm80Config c = choose_config(p, gpu);
+  const int slices = c.sliced ? ceil_div(p.v_dim, c.v_dim) : 1;
   const int resident = std::clamp(gpu.shared_bytes / c.shared_bytes(), 1, 2);
-  const SdpaSchedule schedule = make_schedule(p, {.rows = c.rows(),
-                                                  .row_unit = 64,
-                                                  .keys = c.keys,
-                                                  .blocks = resident * gpu.multiprocessors,
-                                                  .overhead = 128,
-                                                  .may_split = c.strips == 1});
-
+  const SdpaCut cut = cut_work(p, {.rows = c.rows(),
+                                   .row_unit = lesser(c.rows(), 64),
+                                   .keys = c.keys,
+                                   .blocks = ceil_div(resident * gpu.multiprocessors, slices),
+                                   .overhead = 128});
   Program program;
-  const SdpaDestination destination(p, schedule.splits, program);
-  c.store = destination.store();
+  const SdpaFrame frame(p, cut, gpu, program);
   program.add({.name = "sdpa_sm80",
-               .type = fmt::format(
-                   "SdpaSm80<{}, {}, SdpaSm80Config{{.element_bytes = {}, .head_dim = {}, .v_dim = {}, .keys = {}, "
-                   ".strips = {}, .vector_loads = {}, .store = SdpaStore({})}}>",
-                   to_string(p.dtype), to_string(destination.dtype()), c.element_bytes, c.head_dim, c.v_dim, c.keys,
-                   c.strips, c.vector_loads, fmt::underlying(c.store))},
-              {.blocks = schedule.count(), .threads = 32 * SdpaSm80Config::kWarps, .shared_bytes = c.shared_bytes()},
-              [p, schedule, destination, scale = p.score_scale()](const Arguments& arguments) {
-                return SdpaSm80Params{.q = {arguments.operands[SdpaProblem::kQ], p.q.strides, p.head_dim},
-                                      .k = {arguments.operands[SdpaProblem::kK], p.k.strides, p.head_dim},
-                                      .v = {arguments.operands[SdpaProblem::kV], p.v.strides, p.v_dim},
-                                      .schedule = schedule,
-                                      .output = destination.bind(arguments),
-                                      .scale = scale};
+               .type = fmt::format("SdpaSm80<{}, {}, SdpaSm80Config{{.element_bytes = {}, .head_dim = {}, .v_dim = {}, "
+                                   ".sliced = {}, .keys = {}, .warps = {}, .strips = {}, .vector_loads = {}, "
+                                   ".store = SdpaStore({}), .features = {}, .k = {}, .v = {}}}>",
+                                   to_string(p.dtype), to_string(p.out_dtype), c.element_bytes, c.head_dim, c.v_dim,
+                                   c.sliced, c.keys, c.warps, c.strips, c.vector_loads, fmt::underlying(c.store),
+                                   source_of(c.features), source_of(c.k), source_of(c.v))},
+              {.blocks = cut.schedule.count * slices, .threads = 32 * c.warps, .shared_bytes = c.shared_bytes()},
+              [frame](const Arguments& arguments) {
+                return SdpaSm80Params{frame.common(arguments), frame.q(arguments), frame.k(arguments), frame.v(arguments)};
               });
-  destination.finish(p, program);
+  frame.finish(program);
   return program;
 }
 

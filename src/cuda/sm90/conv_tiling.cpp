@@ -1,4 +1,5 @@
 #include "cuda/sm90/conv_tiling.hpp"
+#include "cuda/tuning.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -52,6 +53,7 @@ class Search {
   /// occupy every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four
   /// kernels.
   ConvTiling run() {
+    if (knob("cols", 0)) { try_kind(knob("cols", 0), knob("strips", 1), knob("cluster", 1)); return best_; }
     const int most = flush_steps_ > 0 ? 128 : 256;
     const auto even = [&](int limit) {
       const int columns = ceil_div(form_.columns, ceil_div(form_.columns, limit));
@@ -86,6 +88,7 @@ class Search {
                 .cluster = cluster};
     const i64 channel_bytes = i64{form_.channels} * element_bytes_;
     for (t.halo_axes = transposes_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
+      if (knob("halo", t.halo_axes) != t.halo_axes) continue;
       if (t.halo_axes > (transposes_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
       for (const int chunk : {128, 64, 32}) {
         // A narrower chunk is for channels that would leave a wider one part empty, or for a patch that is too large.
@@ -105,7 +108,7 @@ class Search {
   bool choose_stage(ConvTiling& t) const {
     ConvSm90Config& c = t.config;
     c.patch_taps = 1;
-    c.gathers = transposes_ || math_ == F32Math::split;
+    c.gathers = transposes_ || planes_of(math_) > 1;
     for (int axis = 0; axis < 3; ++axis) {
       if (t.has_halo(axis)) c.patch_taps *= form_.axes[axis].taps;
     }

@@ -1,12 +1,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <utility>
 
-#include "cuda/kernels/sdpa_sm90_config.hpp"
 #include "cuda/runtime/tensor_map.hpp"
-#include "cuda/sdpa_planning.hpp"
+#include "cuda/sdpa_decoding.hpp"
+#include "cuda/sdpa_frame.hpp"
 #include "cuda/sm90/planners.hpp"
+#include "cuda/sm90/sdpa_tiling.hpp"
+#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm90 {
 namespace {
@@ -23,73 +24,19 @@ Refusal check_layout(std::string_view name, const HeadLayout& layout, int rows, 
   return std::nullopt;
 }
 
-constexpr int kShortTile = 64;
-
-bool fits(const SdpaSm90Config& c, const GpuInfo& gpu) {
-  // What is left for scores, weights and outputs, beside the registers that addresses and the softmax need.
-  const int registers = c.warpgroups == 4 ? 84 : c.warpgroups == 3 ? 120 : 184;
-  return c.keys * 3 / 4 + c.v_dim / 2 <= registers && c.shared_bytes() <= gpu.shared_bytes;
-}
-
-/// As many consumers as there is room for, since they share each load and hide each other's softmax.
-SdpaSm90Config base_config(const SdpaProblem& p, const GpuInfo& gpu) {
-  SdpaSm90Config c{.head_dim = round_up(p.head_dim, 16),
-                   .v_dim = round_up(p.v_dim, 8),
-                   .keys = kShortTile,
-                   .warpgroups = 4,
-                   .q_stages = 1,
-                   .kv_stages = 2,
-                   .store = SdpaStore::vectors};
-  while (c.warpgroups > 2 && !fits(c, gpu)) --c.warpgroups;
-  return c;
-}
-
-int longest_tile(SdpaSm90Config c, const GpuInfo& gpu) {
-  c.keys = 128;
-  while (c.keys > kShortTile && !fits(c, gpu)) c.keys -= 16;
-  return c.keys;
-}
-
-/// Spends what shared memory is left on buffers, the most useful first.
-void choose_buffers(SdpaSm90Config& c, bool may_stage, const GpuInfo& gpu) {
-  const auto try_setting = [&](auto& field, auto value) {
-    const auto before = std::exchange(field, value);
-    if (c.shared_bytes() > gpu.shared_bytes) field = before;
-  };
-  if (may_stage) try_setting(c.store, SdpaStore::staged);
-  if (c.store != SdpaStore::parts) try_setting(c.q_stages, 2);
-  for (const int stages : {3, 4}) try_setting(c.kv_stages, stages);
-}
-
-struct Shape {
-  int keys;
-  int consumers;
-  SdpaSchedule schedule;
-};
-
-/// Fewer consumers make more tiles for a GPU that has too few, and a shorter tile may waste less on the last keys. Keys
-/// are split only in short tiles, so that one head size never needs more than four kernels.
-Shape choose_shape(const SdpaProblem& p, const SdpaSm90Config& c, const GpuInfo& gpu) {
-  Shape best{};
-  double shortest = 0;
-  for (const int keys : {longest_tile(c, gpu), kShortTile}) {
-    for (int consumers = c.warpgroups; consumers >= 1; --consumers) {
-      const SdpaTiling tiling{.rows = 64 * consumers,
-                              .row_unit = 64,
-                              .keys = keys,
-                              .blocks = gpu.multiprocessors,
-                              .overhead = 96,
-                              .may_split = keys == kShortTile};
-      const SdpaSchedule schedule = make_schedule(p, tiling);
-      // As measured: a round of turns takes as long as 1.8 consumers more than it has, and as 12 keys more.
-      const double length = schedule_length(schedule, tiling) * (consumers + 1.8) * (1 + 12.0 / keys);
-      if (best.consumers == 0 || length < shortest) {
-        best = {.keys = keys, .consumers = consumers, .schedule = schedule};
-        shortest = length;
-      }
-    }
+Refusal check_operands(const SdpaProblem& p) {
+  if (p.dtype == DType::f32) {
+    if (!p.q.rows_aligned(16, p.dtype) || p.head_dim % 4 != 0) return "the rows of Q are not whole, aligned 16 bytes";
+  } else {
+    if (p.q.strides.head == 0 && p.group() > 1) return "Q repeats one head within a group, which TMA cannot";
+    if (Refusal refusal = check_layout("Q", p.q, p.q_len, p.kv_heads > 1 ? p.group() : 1, p.dtype)) return refusal;
   }
-  return best;
+  if (needs_converting(p)) {
+    if (has_whole_chunks(p.k, p.head_dim) && has_whole_chunks(p.v, p.v_dim)) return std::nullopt;
+    return "the rows of K and V, which it has to convert, are not whole, aligned 16 bytes";
+  }
+  if (Refusal refusal = check_layout("K", p.k, p.kv_len, 1, p.dtype)) return refusal;
+  return check_layout("V", p.v, p.kv_len, 1, p.dtype);
 }
 
 /// A tensor map without its address.
@@ -97,84 +44,124 @@ struct HeadMapShape {
   TensorMapShape shape;
   int head = 0;
   int batch = 0;
+  i64 offset = 0;  ///< In bytes, of the first column.
 
-  [[nodiscard]] HeadMap at(const void* address) const {
-    return {.map = shape.at(address), .head = head, .batch = batch};
+  [[nodiscard]] HeadMap at(const std::byte* address) const {
+    return {.map = shape.at(address + offset), .head = head, .batch = batch};
   }
 };
 
-HeadMapShape query_map(const SdpaProblem& p, const HeadStrides& s, int columns, int rows, int pack_log2) {
+HeadMapShape query_map(const SdpaProblem& p, const HeadStrides& s, Range columns, int rows, int pack_log2) {
   const int members = lesser(1 << pack_log2, rows);
   return {.shape = {p.dtype,
-                    {{columns, 1, 64},
+                    {{columns.end - columns.begin, 1, 64},
                      {p.group(), s.head, members},
                      {p.q_len, s.row, rows / members},
                      {p.kv_heads, p.kv_heads > 1 ? s.head * p.group() : 0, 1},
                      {p.batch, s.batch, 1}}},
           .head = s.head != 0,
-          .batch = s.batch != 0};
+          .batch = s.batch != 0, .offset = i64{2} * columns.begin};
 }
 
-HeadMapShape key_map(const SdpaProblem& p, const HeadStrides& s, int columns, int keys) {
+HeadMapShape key_map(const SdpaProblem& p, const HeadStrides& s, Range columns, int keys) {
+  const int rows = p.pages ? 1 << p.pages->size_log2 : p.kv_len;
   return {
-      .shape = {p.dtype, {{columns, 1, 64}, {p.kv_len, s.row, keys}, {p.kv_heads, s.head, 1}, {p.batch, s.batch, 1}}},
+      .shape = {p.dtype, {{columns.end - columns.begin, 1, 64}, {rows, s.row, keys}, {p.kv_heads, s.head, 1}, {p.pages ? p.pages->pool : p.batch, s.batch, 1}}},
       .head = s.head != 0,
-      .batch = s.batch != 0};
+      .batch = s.batch != 0, .offset = i64{2} * columns.begin};
+}
+
+/// One block's SdpaMaps, without their addresses.
+class MapShapes {
+ public:
+  MapShapes(const SdpaProblem& p, const SdpaTiles& t, int rank)
+      : config_(t.config),
+        k_columns_(rank == 0 ? Range{0, t.k_split} : Range{t.k_split, p.head_dim}),
+        v_columns_(rank == 0 ? Range{0, t.v_split} : Range{t.v_split, p.v_dim}),
+        q_(query_map(p, p.q.strides, k_columns_, 64, t.cut.schedule.pack_log2)),
+        k_(key_map(p, p.k.strides, k_columns_, t.box_keys)),
+        v_(key_map(p, p.v.strides, v_columns_, t.box_keys)),
+        o_(query_map(p, p.o.strides, v_columns_, 16, t.cut.schedule.pack_log2)) {}
+
+  void bind(const Arguments& arguments, SdpaMaps& maps) const {
+    if (config_.planes == 1) maps.q = q_.at(arguments.operands[SdpaProblem::kQ]);
+    if (!config_.converts) maps.k = k_.at(arguments.operands[SdpaProblem::kK]);
+    if (!config_.converts && !config_.v_in_k) maps.v = v_.at(arguments.operands[SdpaProblem::kV]);
+    if (config_.store == SdpaStore::staged) maps.o = o_.at(arguments.operands[SdpaProblem::kO]);
+    maps.k_columns = k_columns_;
+    maps.v_columns = v_columns_;
+  }
+
+ private:
+  SdpaSm90Config config_;
+  Range k_columns_, v_columns_;
+  HeadMapShape q_, k_, v_, o_;
+};
+
+KernelSource kernel_of(const SdpaProblem& p, const SdpaSm90Config& c) {
+  const DType operand = c.planes > 1 ? DType::bf16 : p.dtype;
+  KernelSource kernel{
+      .name = "sdpa_sm90",
+      .type = fmt::format("SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .warpgroups = {}, "
+                          ".q_stages = {}, .kv_stages = {}, .planes = {}, .cluster = {}, .converts = {}, .v_in_k = {}, "
+                          ".producer_registers = {}, .store = SdpaStore({}), .features = {}, .k = {}, .v = {}}}>",
+                          to_string(p.dtype), to_string(p.out_dtype), c.head_dim, c.v_dim, c.keys, c.warpgroups,
+                          c.q_stages, c.kv_stages, c.planes, c.cluster, c.converts, c.v_in_k, c.producer_registers,
+                          fmt::underlying(c.store), source_of(c.features), source_of(c.k), source_of(c.v)),
+      .wgmma = {{operand, c.keys}, {operand, lesser(c.v_dim, 256)}}};
+  if (c.v_dim > 256) kernel.wgmma.push_back({operand, c.v_dim - 256});
+  return kernel;
+}
+
+template <int kCluster>
+void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, const GpuInfo& gpu, Program& program) {
+  const SdpaSchedule& schedule = t.cut.schedule;
+  const int takers = lesser(schedule.count, gpu.multiprocessors / kCluster);
+  const bool alike = !t.config.features.ranged && (!p.banded() || schedule.tiles == 1);
+  const bool draws = knob("draws", !alike) && kCluster == 1 && schedule.count > takers;
+  const std::size_t tickets = draws ? program.reserve(sizeof(u64)) : 0;
+  std::vector<MapShapes> maps;
+  maps.reserve(kCluster);
+  for (int rank = 0; rank < kCluster; ++rank) maps.emplace_back(p, t, rank);
+  program.add(kernel_of(p, t.config),
+              {.blocks = takers * kCluster,
+               .threads = 128 * (1 + t.consumers),
+               .shared_bytes = t.config.shared_bytes(),
+               .cluster = kCluster},
+              [=, box_keys = t.box_keys](const Arguments& arguments) {
+                SdpaSm90Params<kCluster> params{.maps = {},
+                                                .common = frame.common(arguments),
+                                                .q = frame.q(arguments),
+                                                .k = frame.k(arguments),
+                                                .v = frame.v(arguments),
+                                                .box_keys = box_keys,
+                                                .tickets = draws ? arguments.workspace + tickets : nullptr};
+                for (int rank = 0; rank < kCluster; ++rank) maps[rank].bind(arguments, params.maps[rank]);
+                return params;
+              });
 }
 
 }  // namespace
 
 Refusal check(const SdpaProblem& p) {
   if (Refusal refusal = check_common(p)) return refusal;
-  if (p.dtype == DType::f32) return "its attention takes only f16 and bf16";
-  if (p.kv_len == 0 || p.head_dim == 0 || p.v_dim == 0) return "TMA cannot describe an empty tensor";
-  if (p.q.strides.head == 0 && p.group() > 1) return "Q repeats one head within a group, which TMA cannot";
-  if (Refusal refusal = check_layout("Q", p.q, p.q_len, p.kv_heads > 1 ? p.group() : 1, p.dtype)) return refusal;
-  if (Refusal refusal = check_layout("K", p.k, p.kv_len, 1, p.dtype)) return refusal;
-  return check_layout("V", p.v, p.kv_len, 1, p.dtype);
+  const auto [narrower, wider] = std::minmax(p.head_dim, p.v_dim);
+  if (p.kv_len == 0 || narrower == 0) return "TMA cannot describe an empty tensor";
+  if (p.dtype == DType::f32 && wider > 128) return fmt::format("the head size is {}, and its limit in f32 is 128", wider);
+  if (wider > kWidestHead && narrower <= 32) return "it halves wide heads, and one of the two sizes is too small for that";
+  if (Refusal refusal = check_operands(p)) return refusal;
+  if (suits_decoding(p, kH100)) return "it is no faster than sm80 for so few rows";
+  return std::nullopt;
 }
 
 Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
-  SdpaSm90Config c = base_config(p, gpu);
-  const Shape shape = choose_shape(p, c, gpu);
-  const SdpaSchedule schedule = shape.schedule;
-
-  Program program;
-  const SdpaDestination destination(p, schedule.splits, program);
-  const bool may_stage = destination.store() == SdpaStore::vectors && p.out_dtype == p.dtype &&
+  const bool may_stage = store_of(p) == SdpaStore::vectors && p.out_dtype == p.dtype &&
                          !check_layout("O", p.o, p.q_len, p.group(), p.dtype);
-  c.keys = shape.keys;
-  c.store = destination.store();
-  choose_buffers(c, may_stage, gpu);
-
-  const bool uneven = p.banded() && schedule.tiles > 1 && schedule.count() > gpu.multiprocessors;
-  const std::size_t tickets = uneven ? program.reserve(sizeof(u64)) : 0;
-
-  const HeadMapShape q = query_map(p, p.q.strides, p.head_dim, 64, schedule.pack_log2);
-  const HeadMapShape k = key_map(p, p.k.strides, p.head_dim, c.keys);
-  const HeadMapShape v = key_map(p, p.v.strides, p.v_dim, c.keys);
-  const HeadMapShape o = query_map(p, p.o.strides, p.v_dim, 16, schedule.pack_log2);
-  program.add({.name = "sdpa_sm90",
-               .type = fmt::format(
-                   "SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .warpgroups = {}, "
-                   ".q_stages = {}, .kv_stages = {}, .store = SdpaStore({})}}>",
-                   to_string(p.dtype), to_string(destination.dtype()), c.head_dim, c.v_dim, c.keys, c.warpgroups,
-                   c.q_stages, c.kv_stages, fmt::underlying(c.store)),
-               .wgmma = {{p.dtype, c.keys}, {p.dtype, c.v_dim}}},
-              {.blocks = lesser(schedule.count(), gpu.multiprocessors),
-               .threads = 128 * (1 + shape.consumers),
-               .shared_bytes = c.shared_bytes()},
-              [=, staged = c.store == SdpaStore::staged, scale = p.score_scale()](const Arguments& arguments) {
-                return SdpaSm90Params{.q = q.at(arguments.operands[SdpaProblem::kQ]),
-                                      .k = k.at(arguments.operands[SdpaProblem::kK]),
-                                      .v = v.at(arguments.operands[SdpaProblem::kV]),
-                                      .o = staged ? o.at(arguments.operands[SdpaProblem::kO]) : HeadMap{},
-                                      .schedule = schedule,
-                                      .output = destination.bind(arguments),
-                                      .scale = scale,
-                                      .tickets = uneven ? arguments.workspace + tickets : nullptr};
-              });
-  destination.finish(p, program);
+  const SdpaTiles tiles = choose_tiles(p, may_stage ? SdpaStore::staged : store_of(p), gpu);
+  Program program;
+  const SdpaFrame frame(p, tiles.cut, gpu, program);
+  (tiles.config.cluster > 1 ? add_main<2> : add_main<1>)(p, tiles, frame, gpu, program);
+  frame.finish(program);
   return program;
 }
 

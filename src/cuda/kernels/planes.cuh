@@ -1,0 +1,48 @@
+// f32 as the exact sum of three bf16, which keeps its whole range of exponents. A product is then six of bf16, and
+// drops about 2^-24 of itself.
+#pragma once
+
+#include "cuda/kernels/mma.cuh"
+
+namespace fusium::cuda {
+
+struct PlanePair {
+  int a;
+  int b;
+};
+
+/// Tensor cores truncate as they add, so the small products come first, while the sum is small too.
+FUSIUM_DEVICE constexpr PlanePair plane_product(int index) {
+  constexpr PlanePair kOrder[] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
+  return kOrder[index];
+}
+constexpr int kPlaneProducts = 6;
+
+/// Two numbers as three pairs, the largest first. All parts have the number's sign. Unless kFinite, an infinity ends up
+/// in the last, which meets only the other factor's first, and so no zero that the factor itself is not.
+template <bool kFinite>
+FUSIUM_DEVICE void split_planes(float even, float odd, u32 (&planes)[3]) {
+  FUSIUM_UNROLL
+  for (int plane = 0; plane < 3; ++plane) {
+    const bool clamps = !kFinite && plane < 2;
+    const u32 first = __float_as_uint(clamps ? clamp_to_finite(even) : even);
+    const u32 second = __float_as_uint(clamps ? clamp_to_finite(odd) : odd);
+    planes[plane] = __byte_perm(first, second, 0x7632);
+    even -= __uint_as_float(first & 0xffff0000);
+    odd -= __uint_as_float(second & 0xffff0000);
+  }
+}
+
+/// Splits four f32 into the planes of a swizzled tile, of which `tile` is the first.
+template <class Tile>
+FUSIUM_DEVICE void store_planes(Tile tile, int row, int column, const u32* words) {
+  u32 planes[2][3];
+  split_planes<false>(__uint_as_float(words[0]), __uint_as_float(words[1]), planes[0]);
+  split_planes<false>(__uint_as_float(words[2]), __uint_as_float(words[3]), planes[1]);
+  FUSIUM_UNROLL
+  for (int plane = 0; plane < 3; ++plane) {
+    shared_at<uint2>(tile.chunk(row, column / 8) + column % 8 * 2 + plane * Tile::kBytes) = {planes[0][plane], planes[1][plane]};
+  }
+}
+
+}  // namespace fusium::cuda

@@ -1,0 +1,128 @@
+// One warp's stream of K or V in the decoding kernel: staged as it is stored, and converted on its way from shared
+// memory to the tensor cores.
+//
+// ldmatrix moves 16-bit units, whatever they hold. With kInUnit elements to a unit, one loaded word makes kInUnit
+// operand registers, the i-th from element i of both its units. That permutes the columns, which costs nothing: Q's are
+// permuted to match K's, and the output's are put back at the end.
+#pragma once
+
+#include "cuda/kernels/dequantize.cuh"
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/sdpa_decode_config.hpp"
+#include "cuda/kernels/sdpa_pieces.cuh"
+#include "cuda/kernels/tile_sm80.cuh"
+
+namespace fusium::cuda {
+
+template <class T, SdpaFeatures F, DecodeOperand kOperand, int kKeys>
+class DecodeStream {
+  static constexpr KvFormat kFormat = kOperand.format;
+  static constexpr int kGroups = kOperand.by_key() ? kOperand.groups() : 1;
+
+  using Dequantize = Dequantizer<T, kFormat>;
+  using Factors = typename Dequantize::Factors;
+
+ public:
+  static constexpr int kInUnit = 16 / kFormat.bits();
+  static constexpr int kUnits = kOperand.row_bytes() / 2;
+
+  FUSIUM_DEVICE DecodeStream(const SdpaCommon& c, const KvTensor& kv, const SdpaWork& work, u32 table)
+      : c_(c), kv_(kv), work_(work), table_(table) {}
+
+  /// Starts copying the tile at `key` to `stage`. Keys past the work's end become zeros.
+  FUSIUM_DEVICE void fetch(u32 stage, int key) const {
+    const HeadStrides& strides = kv_.values.strides;
+    const i64 origin = F.paged ? strides.at(0, work_.kv_head, 0) : strides.at(work_.batch, work_.kv_head, key);
+    PaddedTile<u16, kKeys, kUnits, kOperand.pitch()>{stage}.template copy<32>(
+        static_cast<const u16*>(kv_.values.data) + units(origin), kOperand.columns / kInUnit,
+        [&](int row) { return key + row < work_.key_end; },
+        [&](int row) {
+          if constexpr (!F.paged) return row * units(strides.row);
+          const TokenPlace place = c_.pages.locate(work_.batch, key + row);
+          return place.outer * units(strides.batch) + place.row * units(strides.row);
+        });
+  }
+
+  /// Once, before the first tile.
+  FUSIUM_DEVICE void table_columns() const {
+    if constexpr (kFormat.quantized() && !kOperand.by_key()) {
+      for (int column = lane_index(); column < kOperand.padded_columns(); column += 32) {
+        typename Dequantize::Pending factors;
+        factors.load(kv_, {work_.batch, 0}, work_.kv_head, column / kFormat.group, column < kOperand.columns);
+        entry(column) = factors.ready();
+      }
+    }
+  }
+
+  /// Starts loading the scales of the tile at `key`, a key to a lane. table_keys() puts them in place of the last's.
+  FUSIUM_DEVICE void fetch_factors(int key) {
+    if constexpr (kOperand.by_key()) {
+      const bool exists = lane_index() < kKeys && key + lane_index() < work_.key_end;
+      const TokenPlace place = exists ? Pieces<F>::locate(c_, work_.batch, key + lane_index()) : TokenPlace{};
+      FUSIUM_UNROLL
+      for (int group = 0; group < kGroups; ++group) pending_[group].load(kv_, place, work_.kv_head, group, exists);
+    }
+  }
+
+  FUSIUM_DEVICE void table_keys() const {
+    if constexpr (kOperand.by_key()) {
+      FUSIUM_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        if (kKeys == 32 || lane_index() < kKeys) entry(group * kKeys + lane_index()) = pending_[group].ready();
+      }
+    }
+  }
+
+  /// The column of K that lands in half `half` of a lane's `index`-th operand register.
+  static FUSIUM_DEVICE int key_column(int index, int half) {
+    return (index / kInUnit * 8 + lane_column() + half) * kInUnit + index % kInUnit;
+  }
+
+  /// The column of V that a lane's i-th output holds.
+  static FUSIUM_DEVICE int value_column(int i) { return key_column(i / 4, i % 2); }
+
+  /// As K: the operand registers of a word that ldmatrix took from `chunk` of the eight keys from `key` on.
+  FUSIUM_DEVICE void as_keys(u32 word, int key, int chunk, u32* registers) const {
+    const int column = (chunk * 8 + lane_column()) * kInUnit;
+    convert(word, chunk, {key + lane_row(0), column}, {key + lane_row(0), column + kInUnit}, registers);
+  }
+
+  /// As V, where ldmatrix has transposed.
+  FUSIUM_DEVICE void as_values(u32 word, int key, int chunk, u32* registers) const {
+    const int column = (chunk * 8 + lane_row(0)) * kInUnit;
+    convert(word, chunk, {key + lane_column(), column}, {key + lane_column() + 1, column}, registers);
+  }
+
+ private:
+  struct Unit {
+    int key;
+    int column;
+  };
+
+  static FUSIUM_DEVICE i64 units(i64 elements) { return static_cast<i64>(static_cast<u64>(elements) / kInUnit); }
+  FUSIUM_DEVICE Factors& entry(int index) const {
+    return static_cast<Factors*>(__builtin_assume_aligned(&shared_at<Factors>(table_), 16))[index];
+  }
+
+  FUSIUM_DEVICE void convert(u32 word, int chunk, Unit low, Unit high, u32* registers) const {
+    if constexpr (kFormat.quantized()) {
+      const int column = kFormat.group % (8 * kInUnit) == 0 ? chunk * 8 * kInUnit : low.column;
+      const int group = lesser<int>(static_cast<u32>(column) / kFormat.group, kGroups - 1);
+      const auto factors = [&](Unit unit, int i) {
+        return entry(kOperand.by_key() ? group * kKeys + unit.key : unit.column + i);
+      };
+      FUSIUM_UNROLL
+      for (int i = 0; i < kInUnit; ++i) registers[i] = Dequantize::pair(word, i, factors(low, i), factors(high, i));
+    } else {
+      registers[0] = word;
+    }
+  }
+
+  const SdpaCommon& c_;
+  const KvTensor& kv_;
+  const SdpaWork& work_;
+  u32 table_;
+  typename Dequantize::Pending pending_[kGroups];
+};
+
+}  // namespace fusium::cuda

@@ -1,0 +1,74 @@
+#include "cuda/sdpa_decoding.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cuda/kernels/sdpa_decode_config.hpp"
+#include "cuda/sdpa_frame.hpp"
+#include "cuda/tuning.hpp"
+
+namespace fusium::cuda {
+namespace {
+
+bool can_stream(const KvLayout& layout, int columns, bool paged) {
+  if (columns == 0 || columns > 256 || !has_whole_chunks(layout, columns)) return false;
+  const auto same_for_all_keys = [&](const std::optional<SideLayout>& side) {
+    return !side || (side->strides.row == 0 && (!paged || side->strides.batch == 0));
+  };
+  return DecodeOperand{.format = format_of(layout), .columns = columns}.by_key() ||
+         (same_for_all_keys(layout.scales) && same_for_all_keys(layout.zero_points));
+}
+
+SdpaDecodeConfig choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
+  constexpr int kReserved = 1024;  // Of shared memory, by the driver for each block.
+  SdpaDecodeConfig c{.k = {.format = format_of(p.k), .columns = p.head_dim},
+                     .v = {.format = format_of(p.v), .columns = p.v_dim},
+                     .keys = 32,
+                     .stages = 3,
+                     .blocks = 1,
+                     .v_in_k = p.v_in_k,
+                     .features = features_of(p, false)};
+  if (c.k.row_bytes() + c.v.row_bytes() > 256) c.keys = 16;
+  c.keys = knob("keys", c.keys);
+  const auto room = [&] { return (gpu.shared_bytes + kReserved) / (c.shared_bytes() + kReserved); };
+  if (room() < 2) c.stages = 2;
+  c.stages = knob("stages", c.stages);
+  // Q and O take a quarter and a half of a register for each column, and three blocks have 168 each.
+  c.blocks = lesser(room(), knob("blocks", c.k.padded_columns() / 4 + c.v.padded_columns() / 2 <= 96 ? 3 : 2));
+  return c;
+}
+
+}  // namespace
+
+bool suits_decoding(const SdpaProblem& p, const GpuInfo& gpu) {
+  if (!knob("decode", 1) || knob("oracle", 0)) return false;
+  return p.dtype != DType::f32 && rows_per_kv_head(p) <= SdpaDecodeConfig::kRows &&
+         can_stream(p.k, p.head_dim, p.pages.has_value()) && can_stream(p.v, p.v_dim, p.pages.has_value()) &&
+         choose_config(p, gpu).blocks > 0;
+}
+
+Program plan_decoding(const SdpaProblem& p, const GpuInfo& gpu) {
+  const SdpaDecodeConfig c = choose_config(p, gpu);
+  const SdpaCut cut = cut_work(p, {.rows = SdpaDecodeConfig::kRows,
+                                   .row_unit = SdpaDecodeConfig::kRows,
+                                   .keys = SdpaDecodeConfig::kWarps * c.keys,
+                                   .blocks = c.blocks * gpu.multiprocessors,
+                                   .overhead = 128});
+  Program program;
+  const SdpaFrame frame(p, cut, gpu, program);
+  const auto operand = [](const DecodeOperand& o) { return fmt::format("{{{}, {}}}", source_of(o.format), o.columns); };
+  program.add({.name = "sdpa_decode",
+               .type = fmt::format("SdpaDecode<{}, {}, SdpaDecodeConfig{{.k = {}, .v = {}, .keys = {}, .stages = {}, "
+                                   ".blocks = {}, .v_in_k = {}, .features = {}}}>",
+                                   to_string(p.dtype), to_string(p.out_dtype), operand(c.k), operand(c.v), c.keys,
+                                   c.stages, c.blocks, c.v_in_k, source_of(c.features))},
+              {.blocks = cut.schedule.count, .threads = 32 * SdpaDecodeConfig::kWarps, .shared_bytes = c.shared_bytes()},
+              [frame](const Arguments& arguments) {
+                return SdpaDecodeParams{frame.common(arguments), frame.q(arguments), frame.k(arguments), frame.v(arguments)};
+              });
+  frame.finish(program);
+  return program;
+}
+
+}  // namespace fusium::cuda
