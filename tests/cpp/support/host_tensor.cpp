@@ -29,7 +29,7 @@ HostTensor::HostTensor(const TensorDesc& desc)
 
 i64 HostTensor::offset_of(const Dims& index) const {
   i64 offset = 0;
-  for (int d = 0; d < index.size(); ++d) offset += index[d] * desc_.strides[d];
+  for (int d = -desc_.rank(); d < 0; ++d) offset += desc_.shape[d] == 1 ? 0 : index[d] * desc_.strides[d];
   return offset;
 }
 

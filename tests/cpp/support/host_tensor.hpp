@@ -25,10 +25,11 @@ class HostTensor {
   /// Sets each element to change(its index, its value).
   void transform(const std::function<double(const Dims&, double)>& change);
   void fill_normal(unsigned seed, double deviation = 1);
+  /// The tensor is broadcast to the index.
   [[nodiscard]] double at(const Dims& index) const;
   /// In row-major order.
   [[nodiscard]] std::vector<double> values() const;
-  /// Whether all that is not an element is as it was.
+  /// Whether all that is not an element is as it was. The elements are whole bytes.
   [[nodiscard]] bool surroundings_intact() const;
 
  private:

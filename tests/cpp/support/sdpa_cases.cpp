@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
-#include <limits>
+#include <algorithm>
 
+#include "core/tensor.hpp"
 #include "graph/lower.hpp"
 
 namespace fusium::test {
@@ -24,21 +24,54 @@ TensorDesc arranged(DType dtype, const Dims& shape, Arrangement arrangement) {
       return {dtype, shape, {rows * 3 * heads * head, head, 3 * heads * head, 1}};
     }
     case Arrangement::transposed: return {dtype, shape, {heads * rows * columns, rows * columns, 1, rows}};
-    case Arrangement::misaligned: return with_pitch(columns | 1, 1, size_of(dtype));
+    case Arrangement::misaligned: return with_pitch(bits_of(dtype) == 4 ? columns | 2 : columns | 1, 1, size_of(dtype));
     case Arrangement::every_other: return with_pitch(2 * columns, 2, 16);
     default: return {dtype, shape};
   }
 }
 
-TensorDesc keys(const SdpaCase& c, i64 columns) {
-  TensorDesc desc = arranged(c.dtype, {c.batch, c.kv_heads, c.kv_len, columns}, c.arrangement);
-  if (c.arrangement == Arrangement::expanded) desc.strides[0] = desc.strides[1] = 0;
+/// `shape` with size 1 in each dimension whose letter in `letters` is not among `spans`.
+Dims spanning(Dims shape, std::string_view letters, std::string_view spans) {
+  for (int d = 0; d < std::ssize(letters); ++d) {
+    if (spans.find(letters[d]) == std::string_view::npos) shape[d] = 1;
+  }
+  return shape;
+}
+
+TensorDesc without_leading_ones(TensorDesc desc) {
+  while (desc.rank() > 1 && desc.shape[0] == 1) {
+    desc.strides = subrange(desc.strides, 1, desc.rank());
+    desc.shape = subrange(desc.shape, 1, desc.rank());
+  }
   return desc;
 }
 
-/// Overwrites column 0, through which alone the tests steer scores.
-void set_first_column(HostTensor& tensor, const std::function<double(i64 row)>& value) {
-  tensor.transform([&](const Dims& i, double x) { return i[3] == 0 ? value(i[2]) : x; });
+/// The first dimension of the tensors whose sequences have these extents.
+i64 outer_size(const SdpaCase& c, const std::optional<ExtentsCase>& extents) {
+  return extents && extents->packed ? 1 : c.batch;
+}
+
+Span span_of(const std::optional<ExtentsCase>& extents, i64 sequence, i64 size) {
+  if (!extents) return {.begin = 0, .end = size};
+  const i64 begin = extents->packed ? std::clamp<i64>(extents->values[sequence], 0, size) : 0;
+  return {.begin = begin, .end = std::clamp(extents->values[sequence + (extents->packed ? 1 : 0)], begin, size)};
+}
+
+/// Adds K or V, and its scales and zero points.
+void describe_cache(const SdpaCase& c, const std::string& name, i64 columns,
+                    const std::optional<QuantizationCase>& quantization, std::map<std::string, TensorDesc>& descs) {
+  constexpr i64 kSparePages = 3;
+  Dims shape = c.pages ? Dims{c.batch * c.kv_len / c.pages->size + kSparePages, c.kv_heads, c.pages->size, columns}
+                       : Dims{outer_size(c, c.keys), c.kv_heads, c.kv_len, columns};
+  TensorDesc& desc = descs[name] = arranged(quantization ? quantization->dtype : c.dtype, shape, c.arrangement);
+  if (c.arrangement == Arrangement::expanded) desc.strides[0] = desc.strides[1] = 0;
+  if (!quantization) return;
+
+  shape = spanning(shape, "bhl", quantization->spans);
+  shape[3] = quantization->group == 0 ? 1 : columns / quantization->group;
+  descs[name + "_scales"] = without_leading_ones(arranged(quantization->scales, shape, c.arrangement));
+  if (quantization->zero_points)
+    descs[name + "_zero_points"] = without_leading_ones(arranged(*quantization->zero_points, shape, c.arrangement));
 }
 
 const SdpaOptions kTopLeft{.causal = Causal::top_left};
@@ -117,58 +150,68 @@ std::vector<SdpaCase> cases_for_every_type() {
 
 }  // namespace
 
-TensorDesc SdpaCase::q() const { return arranged(dtype, {batch, heads, q_len, head_dim}, arrangement); }
-TensorDesc SdpaCase::k() const { return keys(*this, head_dim); }
-TensorDesc SdpaCase::v() const { return keys(*this, v_dim); }
+std::map<std::string, TensorDesc> SdpaCase::inputs() const {
+  std::map<std::string, TensorDesc> descs;
+  descs["q"] = arranged(dtype, {outer_size(*this, queries), heads, q_len, head_dim}, arrangement);
+  describe_cache(*this, "k", head_dim, k_quantization, descs);
+  if (!v_in_k) describe_cache(*this, "v", v_dim, v_quantization, descs);
+  if (mask) {
+    const DType type = mask->type == MaskType::boolean ? DType::boolean
+                       : mask->type == MaskType::f32   ? DType::f32
+                                                       : dtype;
+    const Dims shape = spanning({outer_size(*this, queries), heads, q_len, kv_len}, "bhqk", mask->spans);
+    descs["mask"] = without_leading_ones(arranged(type, shape, mask->arrangement));
+  }
+  if (device_scale) descs["scale"] = {*device_scale, {1}};
+  if (alibi) descs["slopes"] = {alibi->dtype, alibi->by_batch ? Dims{batch, heads} : Dims{heads}};
+  if (sinks) descs["sinks"] = {sinks->dtype, sinks->by_batch ? Dims{batch, heads} : Dims{heads}};
+  if (queries) descs[queries->packed ? "q_offsets" : "q_lengths"] = {queries->dtype, {std::ssize(queries->values)}};
+  if (keys) descs[keys->packed ? "kv_offsets" : "kv_lengths"] = {keys->dtype, {std::ssize(keys->values)}};
+  if (pages) descs["page_table"] = {pages->dtype, {batch, kv_len / pages->size}};
+  return descs;
+}
 
 TensorDesc SdpaCase::o() const {
-  return arranged(f32_output ? DType::f32 : dtype, {batch, heads, q_len, v_dim},
+  return arranged(f32_output ? DType::f32 : dtype, {outer_size(*this, queries), heads, q_len, v_dim},
                   arrangement == Arrangement::strided_output ? Arrangement::misaligned : arrangement);
 }
 
-void SdpaCase::fill(HostTensor& q, HostTensor& k, HostTensor& v) const {
-  q.fill_normal(1, data == Data::peaked ? 3 : data == Data::positive ? 0.01 : 1);
-  k.fill_normal(2);
-  v.fill_normal(3);
-  const double large = dtype == DType::f16 ? 32768 : 131072;
-  const auto power = [&](const Dims& i) {
-    return std::pow(10, 36.0 * static_cast<double>(i[3]) / static_cast<double>(head_dim - 1) - 18);
+Span SdpaCase::rows_of(i64 sequence) const { return span_of(queries, sequence, q_len); }
+Span SdpaCase::keys_of(i64 sequence) const { return span_of(keys, sequence, kv_len); }
+
+SdpaCase::Added SdpaCase::add_to(Graph& graph) const {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [input, desc] : inputs()) tensors[input] = graph.input(input, desc);
+  const auto find = [&](const std::string& input) {
+    return tensors.contains(input) ? std::optional(tensors.at(input)) : std::nullopt;
   };
-  switch (data) {
-    case Data::peaked: break;
-    case Data::rising:
-      set_first_column(q, [](i64) { return 8; });
-      set_first_column(k, [](i64 key) { return static_cast<double>(key) / 16; });
-      break;
-    case Data::needle:
-      set_first_column(q, [](i64 row) { return static_cast<double>(4 + row); });
-      set_first_column(k, [&](i64 key) { return key == kv_len - 100 ? 24 : 0; });
-      break;
-    case Data::huge:
-    case Data::very_negative:
-      q.fill([&](const Dims&) { return data == Data::huge ? large : -large; });
-      k.fill([&](const Dims&) { return large; });
-      break;
-    case Data::positive: v.transform([](const Dims&, double x) { return 1 + std::abs(x); }); break;
-    case Data::nan_head:
-      q.transform([](const Dims& i, double x) { return i[1] == 1 ? std::numeric_limits<double>::quiet_NaN() : x; });
-      break;
-    case Data::infinite_value:
-      v.transform([](const Dims& i, double x) {
-        return i[2] == 200 && i[3] == 5 ? std::numeric_limits<double>::infinity() : x;
-      });
-      break;
-    case Data::wide_range:
-      q.transform([&](const Dims& i, double x) { return x * power(i); });
-      k.transform([&](const Dims& i, double x) { return x / power(i); });
-      v.transform([](const Dims&, double x) { return x * 1e25; });
-      break;
-  }
+  const auto quantization = [&](const std::string& input) -> std::optional<Quantization> {
+    const std::optional<Tensor> scales = find(input + "_scales");
+    if (!scales) return std::nullopt;
+    return Quantization{.scales = *scales, .zero_points = find(input + "_zero_points")};
+  };
+
+  SdpaOptions all = options;
+  if (device_scale) all.scale.reset();
+  all.mask = find("mask");
+  all.scale_tensor = find("scale");
+  all.alibi = find("slopes");
+  all.sinks = find("sinks");
+  all.q_lengths = find("q_lengths");
+  all.kv_lengths = find("kv_lengths");
+  all.q_offsets = find("q_offsets");
+  all.kv_offsets = find("kv_offsets");
+  all.page_table = find("page_table");
+  all.k_quantization = quantization("k");
+  all.v_quantization = quantization("v");
+  const Tensor v = v_in_k ? graph.slice(tensors.at("k"), 3, 0, v_dim) : tensors.at("v");
+  const SdpaResult result = graph.sdpa(tensors.at("q"), tensors.at("k"), v, all);
+  return {.inputs = std::move(tensors), .result = result};
 }
 
 std::optional<SdpaProblem> SdpaCase::problem() const {
   Graph graph;
-  const SdpaResult result = graph.sdpa(graph.input("q", q()), graph.input("k", k()), graph.input("v", v()), options);
+  const SdpaResult result = add_to(graph).result;
   graph.output(result.o, o());
   if (lse) graph.output(result.lse);
   const std::vector<detail::Call> calls = detail::lower(detail::state_of(graph));
@@ -212,6 +255,7 @@ std::vector<SdpaCase> sdpa_cases() {
     add(c, DType::f32);
     add(c, turn++ % 2 == 0 ? DType::f16 : DType::bf16);
   }
+  for (const SdpaCase& c : sdpa_option_cases()) add(c, c.dtype);
   return cases;
 }
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <fusium/fusium.hpp>
+#include <map>
 #include <ostream>
 #include <string>
 #include <vector>
 
 #include "core/sdpa_problem.hpp"
-#include "support/host_tensor.hpp"
 
 namespace fusium::test {
 
@@ -34,6 +34,65 @@ enum class Data : u8 {
   wide_range,      ///< Columns of Q from 1e-18 to 1e18, and of K their inverses.
 };
 
+/// Which keys a mask shows. The last query faces the last key.
+enum class Pattern : u8 {
+  all,
+  padding,       ///< The first keys, fewer in each batch entry.
+  left_padding,  ///< The last keys, likewise.
+  documents,     ///< Causal, within runs of growing length.
+  window,        ///< Causal, and at most 100 keys.
+  blocks,        ///< Every third block of 128 x 128, so that there are empty tiles between full ones.
+  scattered,     ///< Two keys in three, at random.
+  corner,        ///< The first 33 keys, to the first 33 rows. The other rows see nothing.
+};
+
+enum class MaskType : u8 { boolean, f32, like_q };
+
+/// What an additive mask holds for the keys that it shows.
+enum class Shown : u8 { zero, bias, nearly_lowest };
+
+struct MaskCase {
+  Pattern pattern;
+  MaskType type = MaskType::boolean;
+  std::string_view spans = "qk";  ///< Which of "bhqk" it is not broadcast along.
+  Shown shown = Shown::zero;
+  bool lowest = false;  ///< It hides keys by the type's lowest number, rather than -inf.
+  Arrangement arrangement = Arrangement::bhsd;
+};
+
+/// Lengths or offsets. Whatever lies outside the sequences is NaN.
+struct ExtentsCase {
+  std::vector<i64> values;
+  bool packed = false;
+  DType dtype = DType::s32;
+};
+
+struct PagesCase {
+  i64 size;
+  DType dtype = DType::s32;
+  bool stray = false;  ///< Two entries that are in use lie outside the pool.
+};
+
+struct QuantizationCase {
+  DType dtype;
+  DType scales = DType::f16;
+  std::optional<DType> zero_points{};
+  std::string_view spans = "bhl";  ///< Which of "bhl" the scales and zero points are not broadcast along.
+  i64 group = 0;                   ///< 0 for the whole row.
+};
+
+/// ALiBi's slopes, or the sinks.
+struct PerHeadCase {
+  DType dtype = DType::f32;
+  bool by_batch = false;
+};
+
+/// Rows or keys [begin, end) of their tensor.
+struct Span {
+  i64 begin;
+  i64 end;
+};
+
 struct SdpaCase {
   std::string name;
   i64 batch = 1;
@@ -43,24 +102,45 @@ struct SdpaCase {
   i64 kv_len = q_len;
   i64 head_dim = 64;
   i64 v_dim = head_dim;
-  SdpaOptions options{};
+  SdpaOptions options{};  ///< Those that are not tensors.
   Arrangement arrangement = Arrangement::bhsd;
   Data data = Data::peaked;
   bool lse = true;
   bool f32_output = false;
   DType dtype = DType::f32;
 
-  [[nodiscard]] TensorDesc q() const;
-  [[nodiscard]] TensorDesc k() const;
-  [[nodiscard]] TensorDesc v() const;
+  std::optional<MaskCase> mask{};
+  std::optional<DType> device_scale{};  ///< Passes options.scale as a tensor of this type.
+  std::optional<PerHeadCase> alibi{};
+  std::optional<PerHeadCase> sinks{};
+  std::optional<ExtentsCase> queries{};  ///< If they are packed, q_len counts those of all sequences.
+  std::optional<ExtentsCase> keys{};
+  std::optional<PagesCase> pages{};  ///< kv_len is then what the table has room for.
+  std::optional<QuantizationCase> k_quantization{};
+  std::optional<QuantizationCase> v_quantization{};
+  bool v_in_k = false;  ///< V is a slice of K.
+
+  struct Added {
+    std::map<std::string, Tensor> inputs;
+    SdpaResult result;
+  };
+
+  /// Every input of the graph, by name.
+  [[nodiscard]] std::map<std::string, TensorDesc> inputs() const;
   [[nodiscard]] TensorDesc o() const;
-  void fill(HostTensor& q, HostTensor& k, HostTensor& v) const;
+  [[nodiscard]] Span rows_of(i64 sequence) const;
+  [[nodiscard]] Span keys_of(i64 sequence) const;
+  /// Adds the inputs and the node, but marks no output.
+  Added add_to(Graph& graph) const;
   /// As the graph hands it to an engine; nothing if there is nothing to compute.
   [[nodiscard]] std::optional<SdpaProblem> problem() const;
 
   friend std::ostream& operator<<(std::ostream& out, const SdpaCase& c) { return out << c.name; }
 };
 
+/// All of them.
 std::vector<SdpaCase> sdpa_cases();
+/// Those with masks, windows, changes to the scores, lengths, pages, quantization or wide heads.
+std::vector<SdpaCase> sdpa_option_cases();
 
 }  // namespace fusium::test
