@@ -12,18 +12,15 @@ namespace fusium::cuda {
 namespace {
 
 bool can_stream(const KvLayout& layout, int columns, bool paged) {
-  if (columns == 0 || columns > 256 || !has_whole_chunks(layout, columns)) return false;
-  const auto same_for_all_keys = [&](const std::optional<SideLayout>& side) {
-    return !side || (side->strides.row == 0 && (!paged || side->strides.batch == 0));
-  };
-  return DecodeOperand{.format = format_of(layout), .columns = columns}.by_key() ||
-         (same_for_all_keys(layout.scales) && same_for_all_keys(layout.zero_points));
+  if (columns == 0 || columns > 256 || !has_whole_chunks(layout, columns, paged)) return false;
+  const DecodeOperand operand{.format = format_of(layout, paged), .columns = columns};
+  return !operand.format.quantized() || operand.by_key() || operand.format.by_column;
 }
 
 SdpaDecodeConfig choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
   constexpr int kReserved = 1024;  // Of shared memory, by the driver for each block.
-  SdpaDecodeConfig c{.k = {.format = format_of(p.k), .columns = p.head_dim},
-                     .v = {.format = format_of(p.v), .columns = p.v_dim},
+  SdpaDecodeConfig c{.k = {.format = format_of(p.k, p.pages.has_value()), .columns = p.head_dim},
+                     .v = {.format = format_of(p.v, p.pages.has_value()), .columns = p.v_dim},
                      .keys = 32,
                      .stages = 3,
                      .blocks = 1,
@@ -35,7 +32,7 @@ SdpaDecodeConfig choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
   if (room() < 2) c.stages = 2;
   c.stages = knob("stages", c.stages);
   // Q and O take a quarter and a half of a register for each column, and three blocks have 168 each.
-  c.blocks = lesser(room(), knob("blocks", c.k.padded_columns() / 4 + c.v.padded_columns() / 2 <= 96 ? 3 : 2));
+  c.blocks = lesser(room(), knob("blocks", c.k.padded_columns() / 4 + c.v.padded_columns() / 2 <= 48 ? 3 : 2));
   return c;
 }
 

@@ -35,7 +35,7 @@ SdpaFrame::SdpaFrame(const SdpaProblem& p, const SdpaCut& cut, const GpuInfo& gp
   }
   if (shared_) shares_offset_ = program.reserve((p.batch + 1) * sizeof(BatchShare));
 
-  if (p.mask) add_scan(*p.mask, gpu, program);
+  if (features.scanned()) add_scan(*p.mask, gpu, program);
   if (shared_) {
     program.add({.name = "sdpa_share", .type = "SdpaShare"},
                 {.threads = SdpaShareParams::kThreads, .shared_bytes = SdpaShareParams::kThreads / 32 * sizeof(i64)},
@@ -84,7 +84,7 @@ SdpaCommon SdpaFrame::common(const Arguments& arguments) const {
   c.sequences = problem_.sequences(arguments.operands);
   c.rules = problem_.score_rules(arguments.operands);
   c.pages = problem_.page_table(arguments.operands);
-  c.summaries.data = in_workspace<MaskSummary>(arguments, summaries_offset_, problem_.mask.has_value());
+  c.summaries.data = in_workspace<MaskSummary>(arguments, summaries_offset_, unbound_.summaries.granule_log2 > 0);
   c.shares = in_workspace<BatchShare>(arguments, shares_offset_, shared_);
   return c;
 }
@@ -95,17 +95,19 @@ HeadInput SdpaFrame::q(const Arguments& arguments) const {
 
 void SdpaFrame::finish(Program& program) const {
   if (unbound_.schedule.splits == 1) return;
-  constexpr int kThreads = 32 * SdpaMergeParams::kWarps;
+  constexpr int kWarps = SdpaMergeParams::kWarps;
+  constexpr int kThreads = 32 * kWarps;
+  const int row_warps = unbound_.schedule.splits > 8 && result_rows() < 1024 ? kWarps : 1;
   program.add({.name = "sdpa_merge", .type = fmt::format("SdpaMerge<{}>", to_string(problem_.out_dtype))},
-              {.blocks = static_cast<int>(result_rows()), .threads = kThreads, .shared_bytes = 16 * kThreads},
-              [*this](const Arguments& arguments) {
+              {.blocks = static_cast<int>(ceil_div(result_rows() * row_warps, kWarps)), .threads = kThreads, .shared_bytes = 16 * kThreads},
+              [*this, row_warps, heads = Divisor(problem_.heads), q_len = Divisor(problem_.q_len)](const Arguments& arguments) {
                 const SdpaCommon c = common(arguments);
                 return SdpaMergeParams{.output = c.output,
                                        .sinks = c.rules.sinks,
                                        .queries = c.sequences.queries,
                                        .log2_factor = c.log2_factor,
                                        .batch = problem_.batch,
-                                       .heads = problem_.heads,
+                                       .heads = heads, .q_len = q_len, .rows = static_cast<int>(result_rows()), .row_warps = row_warps,
                                        .splits = shared_ || problem_.q_extents ? 0 : c.schedule.splits};
               });
 }

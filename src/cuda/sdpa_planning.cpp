@@ -12,9 +12,10 @@ namespace {
 /// The packing that needs the fewest tiles. Among equals, the widest that has no empty heads: a tile then spans fewer
 /// positions, and wastes less on the causal diagonal.
 int choose_pack_log2(const SdpaProblem& p, int q_len, const SdpaTiling& tiling) {
+  const int most = lesser(tiling.row_unit, p.mask && p.mask->strides.head != 0 ? 32 : 64);  // A lane reads one head's.
   int best = 0;
   const auto tiles = [&](int log2) { return ceil_div(i64{q_len} << log2, tiling.rows) * ceil_div(p.group(), 1 << log2); };
-  for (int log2 = 1; (1 << log2) <= tiling.row_unit && (i64{p.q_len} << log2) <= SdpaProblem::kMaxSize; ++log2) {
+  for (int log2 = 1; (1 << log2) <= most && (i64{p.q_len} << log2) <= SdpaProblem::kMaxSize; ++log2) {
     if (tiles(log2) < tiles(best) || (tiles(log2) == tiles(best) && p.group() % (1 << log2) == 0)) best = log2;
   }
   return best;
@@ -38,15 +39,16 @@ void set_splits(SdpaSchedule& s, int splits) {
 }
 
 double length_of(const SdpaSchedule& s, const SdpaTiling& tiling) {
-  constexpr int kMergeKeys = 256;
-  const auto cost = [&](int tile) { return round_up(lesser(keys_of_tile(s, tile), s.split_keys), tiling.keys) + tiling.overhead; };
+  // Partial rows are written and read again, by a kernel that has to start.
+  const int overhead = tiling.overhead + (s.splits > 1 ? lesser(s.packed_rows(), s.tile_rows) * tiling.overhead / 48 : 0);
+  const auto cost = [&](int tile) { return round_up(lesser(keys_of_tile(s, tile), s.split_keys), tiling.keys) + overhead; };
   const double longest = greater(cost(s.tiles - 1), cost(s.tiles / 2));
   const double shortest = lesser(cost(0), cost(s.tiles - 1));
   const double mean = (longest + shortest) / 2;
   // Pieces of equal cost come in whole rounds; unequal ones even out, to within the shortest.
   const double rounds = static_cast<double>(s.count) / tiling.blocks;
   const double whole_rounds = ceil_div(s.count, tiling.blocks);
-  return std::max(longest, rounds * mean + (whole_rounds - rounds) * shortest) + (s.splits > 1 ? kMergeKeys : 0);
+  return std::max(longest, rounds * mean + (whole_rounds - rounds) * shortest) + (s.splits > 1 ? 2 * tiling.overhead : 0);
 }
 
 /// Splits the keys where rows alone would leave much of the GPU idle.
@@ -88,11 +90,12 @@ Refusal check_common(const SdpaProblem& p) {
 }
 
 SdpaFeatures features_of(const SdpaProblem& p, bool stages_mask) {
+  constexpr int kShortestScan = 128;  // A shorter mask has too little to skip.
   SdpaFeatures f{};
   f.paged = p.pages.has_value();
   f.softcap = p.softcap != 0;
   f.alibi = p.slopes.has_value();
-  f.ranged = f.paged || f.alibi || p.mask || p.q_extents || p.kv_extents || p.window_left != Sequences::kUnbounded;
+  f.ranged = f.paged || f.alibi || (p.mask && p.kv_len > kShortestScan) || p.q_extents || p.kv_extents || p.window_left != Sequences::kUnbounded;
   if (p.mask) {
     f.mask = kind_of(p.mask->dtype);
     f.access = !stages_mask || p.mask->strides.column != 1              ? MaskAccess::direct
@@ -105,16 +108,22 @@ SdpaFeatures features_of(const SdpaProblem& p, bool stages_mask) {
   return f;
 }
 
-KvFormat format_of(const KvLayout& layout) {
+KvFormat format_of(const KvLayout& layout, bool paged) {
+  const auto same_for_all_keys = [&](const std::optional<SideLayout>& side) {
+    return !side || (side->strides.row == 0 && (!paged || side->strides.batch == 0));
+  };
   return {.values = kind_of(layout.dtype),
           .scales = layout.scales ? kind_of(layout.scales->dtype) : Kind::f32,
           .zero_points = layout.zero_points ? kind_of(layout.zero_points->dtype) : Kind::u8,
           .has_zero_points = layout.zero_points.has_value(),
-          .group = layout.group};
+          .group = layout.group,
+.by_column = layout.scales && same_for_all_keys(layout.scales) && same_for_all_keys(layout.zero_points)};
 }
 
-bool has_whole_chunks(const KvLayout& layout, int columns) {
-  return layout.rows_aligned(16, layout.dtype) && columns * bits_of(layout.dtype) % 128 == 0;
+bool has_whole_chunks(const KvLayout& layout, int columns, bool paged) {
+  const auto near = [&](const HeadStrides& s) { return std::max({paged ? s.batch : 0, s.row, s.column}) < i64{1} << 29; };
+  return layout.rows_aligned(16, layout.dtype) && columns * bits_of(layout.dtype) % 128 == 0 && near(layout.strides) &&
+         (!layout.scales || near(layout.scales->strides)) && (!layout.zero_points || near(layout.zero_points->strides));
 }
 
 SdpaStore store_of(const SdpaProblem& p) {
@@ -129,9 +138,9 @@ std::string source_of(const SdpaFeatures& f) {
 }
 
 std::string source_of(const KvFormat& f) {
-  return fmt::format("{{.values = Kind({}), .scales = Kind({}), .zero_points = Kind({}), .has_zero_points = {}, .group = {}}}",
+  return fmt::format("{{.values = Kind({}), .scales = Kind({}), .zero_points = Kind({}), .has_zero_points = {}, .group = {}, .by_column = {}}}",
                      fmt::underlying(f.values), fmt::underlying(f.scales), fmt::underlying(f.zero_points),
-                     f.has_zero_points, f.group);
+                     f.has_zero_points, f.group, f.by_column);
 }
 
 i64 rows_per_kv_head(const SdpaProblem& p) { return i64{average_length(p.q_len, p.q_packed, p.batch)} * p.group(); }
@@ -146,21 +155,22 @@ SdpaCut cut_work(const SdpaProblem& p, const SdpaTiling& tiling) {
   s.kv_heads = p.kv_heads;
   s.group = p.group();
   s.pack_log2 = choose_pack_log2(p, q_len, tiling);
-  s.streams = p.kv_heads * ceil_div(s.group, 1 << s.pack_log2);
+  s.packs = ceil_div(s.group, 1 << s.pack_log2);
+  s.streams = p.kv_heads * s.packs.value;
   s.tile_rows = tiling.rows;
   s.tiles = ceil_div(s.packed_rows(), tiling.rows);
   s.tile_keys = tiling.keys;
   s.key_unit = p.mask ? 16 : 1;
   if (p.banded() && !p.q_packed) s.first_row = round_up(s.packed_rows(), tiling.row_unit) - s.tiles * tiling.rows;
   // With four rounds of pieces in a section, the short ones fill the gaps between long ones.
-  s.section = p.banded() || p.mask ? lesser(ceil_div(4 * tiling.blocks, s.tiles), s.batch * s.streams) : 1;
+  s.section = p.banded() || (p.mask && p.mask->strides.row != 0) ? lesser(ceil_div(4 * tiling.blocks, s.tiles), s.batch * s.streams) : 1;
   s.section = knob("section", s.section);
   choose_splits(s, tiling);
   SdpaCut cut{.schedule = s, .length = length_of(s, tiling), .shared_pieces = 0};
   cut.schedule.visibility = p.visibility();
 
   const bool keys_differ = p.batch > 1 && (p.kv_extents || (p.mask && p.mask->strides.batch != 0));
-  const int splits = keys_differ || p.q_packed ? knob("most", most_splits(p, s, tiling)) : 1;
+  const int splits = (keys_differ && features_of(p).ranged) || p.q_packed ? knob("most", most_splits(p, s, tiling)) : 1;
   if (splits > 1 || p.q_packed) {
     const int tiles = p.q_packed ? cut.schedule.packed_rows() / tiling.rows + p.batch : p.batch * s.tiles;
     cut.shared_pieces = knob("pieces", 4) * tiling.blocks;

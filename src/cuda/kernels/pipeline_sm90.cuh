@@ -9,7 +9,8 @@ namespace fusium::cuda {
 template <int kCluster = 1>
 FUSIUM_DEVICE void arrive_by_warp(Barrier barrier) {
   if constexpr (kCluster == 1) {
-    if (elect_one()) barrier.arrive();
+    // Not elect_one(): the assembler may move that to just behind a named barrier, where now and then it elects all.
+    if (lane_index() == 0) barrier.arrive();
   } else {
     if (lane_index() < kCluster) barrier.arrive_in(lane_index());
   }

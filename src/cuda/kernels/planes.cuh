@@ -35,7 +35,7 @@ FUSIUM_DEVICE void split_planes(float even, float odd, u32 (&planes)[3]) {
 
 /// Splits four f32 into the planes of a swizzled tile, of which `tile` is the first.
 template <class Tile>
-FUSIUM_DEVICE void store_planes(Tile tile, int row, int column, const u32* words) {
+FUSIUM_DEVICE void store_planes(Tile tile, u32 row, u32 column, const u32* words) {
   u32 planes[2][3];
   split_planes<false>(__uint_as_float(words[0]), __uint_as_float(words[1]), planes[0]);
   split_planes<false>(__uint_as_float(words[2]), __uint_as_float(words[3]), planes[1]);

@@ -14,6 +14,10 @@ FUSIUM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 /// Tells the compiler that all lanes hold the same value, so that it may use uniform registers and plain branches.
 FUSIUM_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+/// The lane's index, for addresses that are seldom needed. Given lane_index(), the assembler would compute them ahead of
+/// the loop around them, and hold registers all through it.
+FUSIUM_DEVICE u32 fresh_lane_index() { return __shfl_sync(kWholeWarp, threadIdx.x, lane_index()) % 32; }
+
 FUSIUM_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
 /// The start of dynamic shared memory, which is aligned for swizzled tiles.
@@ -39,6 +43,11 @@ FUSIUM_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+FUSIUM_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 FUSIUM_DEVICE float fast_reciprocal(float x) {
@@ -97,9 +106,15 @@ FUSIUM_DEVICE void store_global(void* target, const u32* words, bool wanted) {
 
 FUSIUM_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// Starts a copy of 16 bytes, of which those past `valid_bytes` are zeros and are not read.
+/// Starts a copy of 16 bytes, of which those past `valid_bytes` are zeros and are not read. kCached is for what this
+/// multiprocessor may soon want again.
+template <bool kCached = false>
 FUSIUM_DEVICE void copy_async(u32 target, const void* source, int valid_bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes) : "memory");
+  if constexpr (kCached) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes) : "memory");
+  }
 }
 
 FUSIUM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -40,10 +40,15 @@ FUSIUM_DEVICE u32 in_block(u32 address, int rank) {
   return address;
 }
 
-/// Starts storing four floats in another block. Their bytes count on the barrier `done` there.
+/// Starts storing four floats, or an int, in another block. The bytes count on the barrier `done` there.
 FUSIUM_DEVICE void store_remote(u32 target, const float* values, u32 done) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
                "r"(done), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+FUSIUM_DEVICE void store_remote(u32 target, int value, u32 done) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %2, [%1];" ::"r"(target), "r"(done), "r"(value)
                : "memory");
 }
 

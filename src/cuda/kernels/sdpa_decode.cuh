@@ -31,21 +31,32 @@ class SdpaDecode {
     const u32 tables = shared + C.stages * kStageBytes;
     K k(c, p.k, work, tables);
     V v(c, p.v, work, tables + C.k.table_bytes(kKeys));
-    const auto after = [&](int key) { return Pieces<F>::next_key(c, work, key + (kWarps - warp) * kKeys) + warp * kKeys; };
+    const typename Pieces<F>::Steps steps(c, work);
+    const auto after = [&](int key) { return steps.next(key + (kWarps - warp) * kKeys) + warp * kKeys; };
     int key = work.key_begin + warp * kKeys;
     int ahead = key;
+    const auto own_place = [&](int first) {
+      const int own = first + lane_index() % kKeys;
+      return !F.paged || own < work.key_end ? Pieces<F>::locate(c, work.batch, own) : TokenPlace{};
+    };
+    const auto fetch_factors = [&](int first) {
+      const TokenPlace place = own_place(first);
+      k.fetch_factors(first, place);
+      v.fetch_factors(first, place);
+    };
+    TokenPlace place_ahead = own_place(ahead);
     const auto fetch = [&](int stage) {
       if (ahead < work.key_end) {
-        k.fetch(shared + stage * kStageBytes, ahead);
-        if constexpr (!C.v_in_k) v.fetch(shared + stage * kStageBytes + kVOffset, ahead);
+        k.fetch(shared + stage * kStageBytes, ahead, place_ahead);
+        if constexpr (!C.v_in_k) v.fetch(shared + stage * kStageBytes + kVOffset, ahead, place_ahead);
         ahead = after(ahead);
       }
       commit_copies();
+      place_ahead = own_place(ahead);
     };
 #pragma unroll 1
     for (int stage = 0; stage + 1 < C.stages; ++stage) fetch(stage);
-    k.fetch_factors(key);
-    v.fetch_factors(key);
+    fetch_factors(key);
 
     u32 q[kKeyRegisters][2];
     load_q(p, work, q);
@@ -61,8 +72,7 @@ class SdpaDecode {
       fetch(stage == 0 ? C.stages - 1 : stage - 1);
       k.table_keys();
       v.table_keys();
-      k.fetch_factors(next);
-      v.fetch_factors(next);
+      fetch_factors(next);
       wait_for_copies<C.stages - 1>();
       __syncwarp();
 

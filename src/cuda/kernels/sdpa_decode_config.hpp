@@ -17,7 +17,7 @@ struct DecodeOperand {
   [[nodiscard]] FUSIUM_PORTABLE constexpr int groups() const { return columns / format.group; }
 
   /// Scales are tabled for each key if there are few groups, none of which cuts a word. Otherwise they are tabled by
-  /// column, and must be the same for all keys.
+  /// column, which the format has to allow.
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool by_key() const {
     return format.quantized() && format.group % 8 == 0 && groups() <= 8;
   }

@@ -27,40 +27,35 @@ class DecodeStream {
   static constexpr int kUnits = kOperand.row_bytes() / 2;
 
   FUSIUM_DEVICE DecodeStream(const SdpaCommon& c, const KvTensor& kv, const SdpaWork& work, u32 table)
-      : c_(c), kv_(kv), work_(work), table_(table) {}
+      : c_(c), work_(work), table_(table), values_(kv.values, work.batch, work.kv_head, 0), factors_(kv, work.batch, work.kv_head) {}
 
-  /// Starts copying the tile at `key` to `stage`. Keys past the work's end become zeros.
-  FUSIUM_DEVICE void fetch(u32 stage, int key) const {
-    const HeadStrides& strides = kv_.values.strides;
-    const i64 origin = F.paged ? strides.at(0, work_.kv_head, 0) : strides.at(work_.batch, work_.kv_head, key);
+  /// Starts copying the tile at `key` to `stage`. Keys past the work's end become zeros. Lane i has key i's place.
+  FUSIUM_DEVICE void fetch(u32 stage, int key, TokenPlace own) const {
+    const auto place_of = [&](int row) {
+      if constexpr (!F.paged) return TokenPlace{0, key + row};
+      return TokenPlace{__shfl_sync(kWholeWarp, own.outer, row), (key + row) & ((1 << c_.pages.size_log2) - 1)};
+    };
     PaddedTile<u16, kKeys, kUnits, kOperand.pitch()>{stage}.template copy<32>(
-        static_cast<const u16*>(kv_.values.data) + units(origin), kOperand.columns / kInUnit,
+        reinterpret_cast<const u16*>(values_.at({})), kOperand.columns / kInUnit,
         [&](int row) { return key + row < work_.key_end; },
-        [&](int row) {
-          if constexpr (!F.paged) return row * units(strides.row);
-          const TokenPlace place = c_.pages.locate(work_.batch, key + row);
-          return place.outer * units(strides.batch) + place.row * units(strides.row);
-        });
+        [&](int row) { return reinterpret_cast<const u16*>(values_.at(place_of(row))); });
   }
 
   /// Once, before the first tile.
   FUSIUM_DEVICE void table_columns() const {
     if constexpr (kFormat.quantized() && !kOperand.by_key()) {
       for (int column = lane_index(); column < kOperand.padded_columns(); column += 32) {
-        typename Dequantize::Pending factors;
-        factors.load(kv_, {work_.batch, 0}, work_.kv_head, column / kFormat.group, column < kOperand.columns);
-        entry(column) = factors.ready();
+        entry(column) = factors_.load({}, column / kFormat.group, column < kOperand.columns).ready();
       }
     }
   }
 
   /// Starts loading the scales of the tile at `key`, a key to a lane. table_keys() puts them in place of the last's.
-  FUSIUM_DEVICE void fetch_factors(int key) {
+  FUSIUM_DEVICE void fetch_factors(int key, TokenPlace place) {
     if constexpr (kOperand.by_key()) {
       const bool exists = lane_index() < kKeys && key + lane_index() < work_.key_end;
-      const TokenPlace place = exists ? Pieces<F>::locate(c_, work_.batch, key + lane_index()) : TokenPlace{};
       FUSIUM_UNROLL
-      for (int group = 0; group < kGroups; ++group) pending_[group].load(kv_, place, work_.kv_head, group, exists);
+      for (int group = 0; group < kGroups; ++group) pending_[group] = factors_.load(place, group, exists);
     }
   }
 
@@ -99,7 +94,6 @@ class DecodeStream {
     int column;
   };
 
-  static FUSIUM_DEVICE i64 units(i64 elements) { return static_cast<i64>(static_cast<u64>(elements) / kInUnit); }
   FUSIUM_DEVICE Factors& entry(int index) const {
     return static_cast<Factors*>(__builtin_assume_aligned(&shared_at<Factors>(table_), 16))[index];
   }
@@ -119,9 +113,10 @@ class DecodeStream {
   }
 
   const SdpaCommon& c_;
-  const KvTensor& kv_;
   const SdpaWork& work_;
   u32 table_;
+  HeadTokens<F.paged, kFormat.bits()> values_;
+  typename Dequantize::template Source<F.paged> factors_;
   typename Dequantize::Pending pending_[kGroups];
 };
 

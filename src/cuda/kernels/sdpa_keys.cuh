@@ -3,6 +3,7 @@
 //   any      those that some row sees
 //   of(half) the keys of one of the lane's two rows
 //   idle(half)  whether that row sees none, so that whatever is computed for it is dropped
+//   masks(key)  whether the mask's values have to be applied to the tile at `key`, and ever_masks(), to any
 #pragma once
 
 #include "cuda/kernels/fragment.cuh"
@@ -29,6 +30,8 @@ class PrefixKeys {
 
   FUSIUM_DEVICE Range of(int half) const { return {0, schedule_.key_end_of(first_ + lane_row(half))}; }
   FUSIUM_DEVICE bool idle(int) const { return false; }
+  FUSIUM_DEVICE bool ever_masks() const { return true; }
+  FUSIUM_DEVICE bool masks(int key) const { return key < any.end; }
 
  private:
   const SdpaSchedule& schedule_;
@@ -36,14 +39,14 @@ class PrefixKeys {
 };
 
 /// Each row has a range of its own, which waits in shared memory for the few tiles that cut it.
-template <SdpaFeatures F>
+template <SdpaFeatures F, int kKeys>
 class RangedKeys {
  public:
   static constexpr bool kFromZero = false;
 
   Range all;
   Range any;
-  u64 uneven;  ///< The granules in which the mask has to be applied.
+  u64 uneven;  ///< The granules from which a tile of kKeys may reach a value of the mask that matters.
 
   FUSIUM_DEVICE RangedKeys(const SdpaCommon& c, u32 shared) : c_(c), shared_(shared) {}
 
@@ -57,11 +60,16 @@ class RangedKeys {
     all = {__reduce_max_sync(kWholeWarp, keys.empty() ? 0 : keys.begin),
            __reduce_min_sync(kWholeWarp, keys.empty() ? any.end : keys.end)};
     uneven = F.masked() ? warp_or(keys.empty() ? 0 : own.uneven) : 0;
+    uneven |= uneven >> 1 | uneven >> ceil_div(kKeys, 64);
     idle_ = __ballot_sync(kWholeWarp, keys.empty()) >> lane_row(0);
   }
 
   FUSIUM_DEVICE Range of(int half) const { return shared_at<Range>(shared_ + lane_row(half) * 8); }
   FUSIUM_DEVICE bool idle(int half) const { return (idle_ >> 8 * half & 1) != 0; }
+  FUSIUM_DEVICE bool ever_masks() const { return uneven != 0; }
+  FUSIUM_DEVICE bool masks(int key) const {
+    return ever_masks() && key < any.end && (uneven >> (key >> c_.summaries.granule_log2) & 1) != 0;
+  }
 
  private:
   const SdpaCommon& c_;

@@ -22,20 +22,24 @@ class StripMask {
 
   FUSIUM_DEVICE void fetch(int key) const {
     if constexpr (F.stages_mask()) {
-      constexpr int kChunks = kKeys * kBytes / 16 + (kShifted ? 1 : 0);
-      constexpr int kAcross = kChunks >= 8 ? 8 : 4;
+      constexpr int kRowBytes = kKeys * kBytes;
       const int left = lesser(c_.schedule.visibility.keys.end - key, kKeys) * kBytes;
-      const int first = lane_index() % kAcross * 16;
+      const int first = lane_index() % 4 * 16;
       __syncwarp();
       FUSIUM_UNROLL
-      for (int i = 0; i < 16; i += 32 / kAcross) {
-        const int row = i + lane_index() / kAcross;
-        const u8* const start = row_address(row) + i64{key} * kBytes;
+      for (int half = 0; half < 2; ++half) {
+        const u8* const start = row_address(lane_row(half)) + static_cast<u32>(key * kBytes);
         const int shift = shift_of(start);
-        FUSIUM_UNROLL
-        for (int j = 0; j < kChunks * 16; j += kAcross * 16) {
-          const int valid = lesser(left + shift - first - j, 16);
-          if (valid > 0) copy_async(tile_row(row) + first + j, start - shift + first + j, valid);
+        const auto copy = [&](int offset, int bytes) {
+          if (bytes > 0) copy_async<true>(tile_row(lane_row(half)) + first + offset, start - shift + first + offset, bytes);
+        };
+        if (!kShifted && kRowBytes % 64 == 0 && left == kRowBytes) {
+          FUSIUM_UNROLL
+          for (int offset = 0; offset < kRowBytes; offset += 64) copy(offset, 16);
+        } else {
+          FUSIUM_UNROLL
+          for (int offset = 0; offset < kRowBytes + (kShifted ? 16 : 0); offset += 64)
+            copy(offset, lesser(left + shift - first - offset, 16));
         }
       }
       commit_copies();

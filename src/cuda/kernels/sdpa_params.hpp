@@ -17,7 +17,7 @@ enum class MaskAccess : u8 {
 
 /// The options that a kernel is compiled for. Sinks and all sizes are run-time values.
 struct SdpaFeatures {
-  bool ranged;  ///< A window, lengths, pages or a mask: the device works out each row's keys.
+  bool ranged;  ///< The device works out each row's keys: from a window, lengths, or the scan of a mask.
   bool paged;
   MaskAccess access;
   Kind mask;
@@ -26,6 +26,7 @@ struct SdpaFeatures {
   bool alibi;
 
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool masked() const { return access != MaskAccess::none; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr bool scanned() const { return masked() && ranged; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool stages_mask() const { return masked() && access != MaskAccess::direct; }
 
   // A strip's shared memory holds, for each of its 16 rows: its keys, ALiBi's two numbers, its address in the mask, and
@@ -45,6 +46,7 @@ struct KvFormat {
   Kind zero_points;
   bool has_zero_points;
   int group;
+  bool by_column;  ///< A group has the same scale and zero point for all of a head's keys.
 
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool quantized() const { return !is_floating(values); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int bits() const { return bits_of(values); }
@@ -123,14 +125,17 @@ struct SdpaShareParams {
 };
 
 struct SdpaMergeParams {
-  static constexpr int kWarps = 4;
+  static constexpr int kWarps = 8;
 
   SdpaOutput output;
   SideTensor sinks;
   Extents queries;
   float log2_factor;
   int batch;
-  int heads;
+  Divisor heads;
+  Divisor q_len;
+  int rows;       ///< In all.
+  int row_warps;  ///< 1 or kWarps.
   int splits;  ///< 0 if they differ from row to row.
 };
 

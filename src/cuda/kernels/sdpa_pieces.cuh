@@ -7,7 +7,7 @@
 namespace fusium::cuda {
 
 struct RangedWork : SdpaWork {
-  u64 occupied;  ///< The mask's granules in which some row sees a key.
+  u64 occupied;  ///< The mask's granules in which some row sees a key, or 0 if there is no gap to skip.
   Visibility visibility;
   Range written;
 };
@@ -50,32 +50,40 @@ struct Pieces {
       work.written = c.sequences.queries.written(work.batch, s.batch);
       work.row += work.written.begin << s.pack_log2;
 
-      Range keys = kNoKeys;
-      if constexpr (F.masked()) {
-        const int step = c.summaries.strides.head == 0 ? 1 << s.pack_log2 : 1;
-#pragma unroll 1
-        for (int row = lane_index() * step; row < s.tile_rows; row += 32 * step) {
-          const RowKeys own = row_keys(c, work, query(c, work, work.row + row));
-          keys = hull(keys, own.range);
-          if (!own.range.empty()) work.occupied |= own.occupied & granules_of(own.range, c.summaries.granule_log2);
-        }
-        keys = warp_hull(keys);
-        work.occupied = warp_or(work.occupied);
-      } else {
-        keys = work.visibility.of(s.positions(work.row, s.tile_rows));
-      }
+      const Range positions = s.positions(work.row, s.tile_rows).within(work.visibility.rows);
+      Range keys = F.masked() ? shown_keys(c, work, positions) : work.visibility.of(positions);
       keys = s.part_of(keys, work.visibility.keys.begin, work.split, work.splits);
-      work.key_begin = keys.empty() ? keys.end : lesser(next_key(c, work, keys.begin), keys.end);
+      if (F.masked() && !keys.empty()) {
+        const int log2 = c.summaries.granule_log2;
+        keys.begin = next_occupied(keys.begin, work.occupied, log2);
+        if (keys.empty() || (granules_of(keys, log2) & ~work.occupied) == 0) work.occupied = 0;
+      }
+      work.key_begin = lesser(keys.begin, keys.end);
       work.key_end = keys.end;
       return work;
     }
   }
 
-  /// Where the next tile starts, if the last one ended at `key`.
-  static FUSIUM_DEVICE int next_key(const SdpaCommon& c, const Work& work, int key) {
-    if constexpr (F.masked()) return uniform(next_occupied(key, work.occupied, c.summaries.granule_log2));
-    return key;
-  }
+  /// Steps through a piece's tiles of keys. The whole warp calls it.
+  class Steps {
+   public:
+    FUSIUM_DEVICE Steps(const SdpaCommon& c, const Work& work) : c_(c), work_(work) {
+      if constexpr (F.scanned()) gaps_ = __any_sync(kWholeWarp, work.occupied != 0);
+    }
+
+    /// Where the next tile starts, if the last one ended at `key`.
+    FUSIUM_DEVICE int next(int key) const {
+      if constexpr (F.scanned()) {
+        if (gaps_) return uniform(next_occupied(key, work_.occupied, c_.summaries.granule_log2));
+      }
+      return key;
+    }
+
+   private:
+    const SdpaCommon& c_;
+    const Work& work_;
+    bool gaps_ = false;
+  };
 
   /// The positions that the piece may write.
   static FUSIUM_DEVICE Range written(const SdpaCommon& c, const Work& work) {
@@ -102,6 +110,27 @@ struct Pieces {
   }
 
  private:
+  /// The keys that the mask shows to some row at these positions. Sets work.occupied.
+  static FUSIUM_DEVICE Range shown_keys(const SdpaCommon& c, RangedWork& work, Range positions) {
+    const SdpaSchedule& s = c.schedule;
+    const HeadStrides& strides = c.summaries.strides;
+    const Visibility& visibility = work.visibility;
+    const bool alike = strides.row == 0 && lesser(visibility.left, visibility.right) == Sequences::kUnbounded;
+    const int pack_log2 = strides.head == 0 ? 0 : s.pack_log2;
+    const int member = lesser(work.member + (lane_index() & ((1 << pack_log2) - 1)), s.group - 1);
+    const MaskSummary* const summaries = c.summaries.data + strides.at(work.batch, work.kv_head * s.group + member, 0);
+    const int end = alike ? lesser(positions.begin + 1, positions.end) : positions.end;
+    Range keys = kNoKeys;
+#pragma unroll 1
+    for (int position = positions.begin + (lane_index() >> pack_log2); position < end; position += 32 >> pack_log2) {
+      const RowKeys own = summaries[position * strides.row].within({visibility.begin(position), visibility.end(position)});
+      keys = hull(keys, own.range);
+      work.occupied |= own.occupied;
+    }
+    work.occupied = warp_or(work.occupied);
+    return warp_hull(keys);
+  }
+
   /// The last batch entry whose first piece is at most `index`. The lanes try 32 at a time.
   static FUSIUM_DEVICE int entry_of(const BatchShare* shares, int entries, int index) {
     int entry = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/portable/attention.hpp"
+#include "cuda/kernels/divisor.hpp"
 
 namespace fusium::cuda {
 
@@ -37,9 +38,10 @@ struct alignas(16) BatchShare {
 struct SdpaSchedule {
   Visibility visibility;  ///< Of a sequence that fills the tensors.
   int batch;
-  int kv_heads;
+  Divisor kv_heads;
   int group;
   int pack_log2;
+  Divisor packs;  ///< In a group.
   int streams;  ///< In a batch entry. A stream is one pack of heads.
   int tiles;    ///< In a stream.
   int tile_rows;
@@ -72,18 +74,17 @@ struct SdpaSchedule {
   [[nodiscard]] FUSIUM_PORTABLE SdpaWork place(int index, int entries, BatchShare share) const {
     const u32 all_streams = entries * streams;
     const u32 from_end = all_streams * share.tiles * share.splits - 1 - (index - share.first);
-    const u32 unsplit = from_end / share.splits;
+    u32 unsplit = from_end;
+    if (share.splits > 1) unsplit /= share.splits;
     const u32 section_index = unsplit / (section * share.tiles);
     const u32 within = unsplit - section_index * section * share.tiles;
     const u32 width = lesser<u32>(section, all_streams - section_index * section);
     const u32 tile = within / width;
-    const u32 stream = all_streams - 1 - (section_index * section + within % width);
-    const u32 packs = (group + (1 << pack_log2) - 1) >> pack_log2;
 
     SdpaWork work{};
-    work.batch = static_cast<int>(stream / packs / kv_heads);
-    work.kv_head = static_cast<int>(stream / packs % kv_heads);
-    work.member = static_cast<int>(stream % packs) << pack_log2;
+    work.batch = static_cast<int>(all_streams - 1 - (section_index * section + within - tile * width));
+    work.member = packs.take(work.batch) << pack_log2;
+    work.kv_head = kv_heads.take(work.batch);
     work.row = first_row + static_cast<int>(tile) * tile_rows;
     work.split = static_cast<int>(from_end - unsplit * share.splits);
     work.splits = share.splits;

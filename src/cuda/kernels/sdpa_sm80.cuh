@@ -18,7 +18,7 @@ class SdpaSm80 {
  public:
   using Params = SdpaSm80Params;
   static constexpr int kMaxThreads = 32 * C.warps;
-  static constexpr int kMinBlocks = 2;
+  static constexpr int kMinBlocks = C.blocks;
 
   static FUSIUM_DEVICE void run(const Params& p) {
     const SdpaCommon& c = p.common;
@@ -33,6 +33,7 @@ class SdpaSm80 {
     if constexpr (!F.ranged) wait_for_previous_kernel();
     load_q(p, work);
     load_keys<C.k>(k_tile(), c, p.k, k_columns, work, work.key_begin);
+    if constexpr (kEarlyValues) load_keys<C.v>(v_tile(), c, p.v, v_columns, work, work.key_begin);
 
     const int tile_row = warp_index() * 16 * kStrips;
     const u32 shared = shared_base() + kStripOffset + tile_row / 16 * F.strip_bytes(kKeys);
@@ -45,10 +46,11 @@ class SdpaSm80 {
       seen = hull(seen, strips[i].keys.any);
     }
 
+    const typename Pieces<F>::Steps steps(c, work);
     for (int key = work.key_begin, next; key < work.key_end; key = next) {
-      next = Pieces<F>::next_key(c, work, key + kKeys);
+      next = steps.next(key + kKeys);
       wait_for_tile();
-      load_keys<C.v>(v_tile(), c, p.v, v_columns, work, key);
+      if (!kEarlyValues || key != work.key_begin) load_keys<C.v>(v_tile(), c, p.v, v_columns, work, key);
       float s[kStrips][kKeys / 2] = {};
       if (key < seen.end) multiply_scores(s, tile_row);
 
@@ -76,6 +78,7 @@ class SdpaSm80 {
   static constexpr int kKOffset = C.k_offset();
   static constexpr int kVOffset = C.v_offset();
   static constexpr int kStripOffset = C.strip_offset();
+  static constexpr bool kEarlyValues = C.vector_loads && !C.v.quantized();  ///< A short piece then waits only once.
   static constexpr bool kSplit = kSame<T, f32>;
   static constexpr int kSplitColumns = C.head_dim % 32 == 0 ? 32 : 16;
   static_assert(!kSplit || kStrips == 1);
@@ -100,15 +103,15 @@ class SdpaSm80 {
   static FUSIUM_DEVICE void load_q(const Params& p, const Work& work) {
     const T* const q = static_cast<const T*>(p.q.data);
     const auto exists = [&](int row) { return Pieces<F>::query(p.common, work, work.row + row).live; };
-    const auto offset_of = [&](int row) {
+    const auto address_of = [&](int row) {
       const QueryRow query = Pieces<F>::query(p.common, work, work.row + row);
-      return p.q.strides.at(work.batch, query.head, query.position);
+      return q + p.q.strides.at(work.batch, query.head, query.position);
     };
     if constexpr (C.vector_loads) {
-      q_tile().template copy<kMaxThreads>(q, p.q.columns, exists, offset_of);
+      q_tile().template copy<kMaxThreads>(q, p.q.columns, exists, address_of);
     } else {
       q_tile().template fill<kMaxThreads>(p.q.strides.column <= 1, [&](int row, int column) {
-        return column < p.q.columns && exists(row) ? q[offset_of(row) + column * p.q.strides.column] : T{};
+        return column < p.q.columns && exists(row) ? address_of(row)[column * p.q.strides.column] : T{};
       });
     }
   }
@@ -120,19 +123,19 @@ class SdpaSm80 {
     const T* const origin = static_cast<const T*>(kv.values.data) + columns.begin * strides.column +
                             (F.paged ? strides.at(0, work.kv_head, 0) : strides.at(work.batch, work.kv_head, key));
     const auto exists = [&](int row) { return key + row < work.key_end; };
-    const auto offset_of = [&](int row) {
-      if constexpr (!F.paged) return row * strides.row;
-      const TokenPlace place = c.pages.locate(work.batch, key + row);
-      return strides.at(place.outer, 0, place.row);
+    const auto address_of = [&](int row) {
+      if constexpr (!F.paged) return origin + row * strides.row;
+      const TokenPlace place = exists(row) ? c.pages.locate(work.batch, key + row) : TokenPlace{};
+      return origin + strides.at(place.outer, 0, place.row);
     };
     if constexpr (!C.vector_loads) {
       tile.template fill<kMaxThreads>(strides.column <= 1, [&](int row, int column) {
         if (columns.begin + column >= columns.end || !exists(row)) return T{};
-        if constexpr (!kFormat.quantized()) return origin[offset_of(row) + column * strides.column];
+        if constexpr (!kFormat.quantized()) return address_of(row)[column * strides.column];
         return narrow<T>(kv.element(Pieces<F>::locate(c, work.batch, key + row), work.kv_head, columns.begin + column));
       });
     } else if constexpr (kFormat.quantized()) {
-      const Converter<T, F, kFormat, kKeys, kColumns, kMaxThreads> source(c, kv, work, columns);
+      const Converter<T, F, kFormat, kKeys, kColumns, kMaxThreads, 2> source(c, kv, work, columns);
 #pragma unroll 1
       for (int i = 0; i < source.kBatches; ++i) {
         source.convert(source.load(key, i), key, i, [&](int row, int column, const u32* words) {
@@ -140,7 +143,7 @@ class SdpaSm80 {
         });
       }
     } else {
-      tile.template copy<kMaxThreads, C.sliced ? kColumns : 16>(origin, columns.end - columns.begin, exists, offset_of);
+      tile.template copy<kMaxThreads, C.sliced ? kColumns : 16>(origin, columns.end - columns.begin, exists, address_of);
     }
   }
 

@@ -12,6 +12,7 @@ struct SdpaSm80Config {
   bool sliced;
   int keys;           ///< In a tile.
   int warps;
+  int blocks;  ///< For how many a multiprocessor has to have registers.
   int strips;         ///< Of 16 rows, for each warp.
   bool vector_loads;  ///< Whether the rows of Q, K and V are all contiguous and aligned, and quantized ones whole vectors.
   SdpaStore store;

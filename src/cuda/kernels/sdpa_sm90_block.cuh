@@ -23,7 +23,7 @@ struct SdpaBlock {
   using OTile = SwizzledTile<Operand, 16, C.v_dim>;
   using QRing = Ring<C.q_stages>;
   using KvRing = Ring<C.kv_stages>;
-  static_assert(C.kv_stages + 2 <= kWorkSlots && sizeof(Work) <= SdpaSm90Config::kWorkBytes);
+  static_assert(C.kv_stages + 3 <= kWorkSlots && sizeof(Work) <= SdpaSm90Config::kWorkBytes);
 
   /// Named barriers, after those of the turns.
   static constexpr int kProducerBarrier = 5;
@@ -56,10 +56,13 @@ struct SdpaBlock {
   static FUSIUM_DEVICE Ring<1> scores_ring(int warp) {
     return Ring<1>(barriers(C.kv_stages + C.warpgroups * C.q_stages + warp));
   }
-  /// For the producer of Q. Consumers know that a slot is written when the stage with its first K is full.
-  static FUSIUM_DEVICE Barrier work_ready(u32 round) {
-    return {barriers(C.kv_stages + C.warpgroups * (C.q_stages + 4)) + round % kWorkSlots * 8};
-  }
+  /// For the producers. Consumers know that a slot is written when the stage with its first K is full.
+  static FUSIUM_DEVICE Barrier work_ready(u32 round) { return {signals(round % kWorkSlots)}; }
+  /// The producer of K and V is near the end of a piece.
+  static FUSIUM_DEVICE Barrier work_wanted() { return {signals(3 * kWorkSlots)}; }
+  /// Where a cluster's second block learns the first's ticket.
+  static FUSIUM_DEVICE Barrier ticket_ready(u32 round) { return {signals(kWorkSlots + round % kWorkSlots)}; }
+  static FUSIUM_DEVICE u32 ticket(u32 round) { return signals(2 * kWorkSlots + round % kWorkSlots); }
 
   /// By the whole block.
   static FUSIUM_DEVICE void set_up(const Params& p, int warp) {
@@ -71,7 +74,12 @@ struct SdpaBlock {
       if constexpr (!C.converts && !C.v_in_k) prefetch_map(maps(p).v.map);
       kv_ring().init(4 * consumers(), C.converts ? 4 : 1);
     } else if (warp == 2 && elect_one()) {
-      for (u32 round = 0; round < kWorkSlots; ++round) work_ready(round).init(1);
+      for (u32 round = 0; round < kWorkSlots; ++round) {
+        work_ready(round).init(1);
+        if constexpr (C.cluster > 1) ticket_ready(round).init(1);
+      }
+      work_wanted().init(1);
+      publish_barriers();
     } else if (C.cluster > 1 && warp >= 4 && elect_one()) {
       scores_ring(warp - 4).init(1);
     }
@@ -90,6 +98,7 @@ struct SdpaBlock {
   static constexpr int kBarrierOffset = C.barrier_offset();
 
   static FUSIUM_DEVICE u32 barriers(int stages_before) { return shared_base() + kBarrierOffset + 16 * stages_before; }
+  static FUSIUM_DEVICE u32 signals(u32 index) { return barriers(C.kv_stages + C.warpgroups * (C.q_stages + 4)) + 8 * index; }
 };
 
 }  // namespace fusium::cuda

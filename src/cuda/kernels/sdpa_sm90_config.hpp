@@ -7,19 +7,21 @@
 namespace fusium::cuda {
 
 struct SdpaSm90Config {
-  /// The producer runs at most kv_stages pieces of work ahead of the one whose O is being stored.
+  /// The producer draws at most kv_stages + 2 pieces of work ahead of the one whose O is being stored.
   static constexpr int kWorkSlots = 8;
   static constexpr int kWorkBytes = 80;
 
   int head_dim;    ///< A block's, rounded up to 16.
   int v_dim;       ///< A block's, rounded up to 8.
   int keys;        ///< In a tile.
+  int box_keys;    ///< What one copy takes of a tile: all, or what a page has.
   int warpgroups;  ///< The most consumers, of 64 rows each. A launch may have fewer.
   int q_stages;
   int kv_stages;  ///< A stage holds what one turn needs: a tile of V and the following tile of K or, in f32, either.
   int planes;     ///< 3 if f32 is held as that many bf16, and otherwise 1.
   int cluster;    ///< 2 if wide heads are shared between two blocks, and otherwise 1.
   bool converts;  ///< K and V come through the producer's registers, rather than by TMA.
+  int batch;      ///< Then, the most chunks of 16 bytes that a thread loads at once.
   bool v_in_k;
   int producer_registers;
   SdpaStore store;
@@ -30,7 +32,7 @@ struct SdpaSm90Config {
   /// What the producer leaves of the registers with which the block starts.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int consumer_registers() const {
     const int total = 512 / (1 + warpgroups) / 8 * 8 * (1 + warpgroups);
-    return lesser((total - producer_registers) / warpgroups / 8 * 8, 232);
+    return lesser((total - producer_registers) / warpgroups / 8 * 8, 240);
   }
 
   /// The bytes of a shared tile.
@@ -59,7 +61,7 @@ struct SdpaSm90Config {
   }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int barrier_offset() const { return work_offset() + kWorkSlots * kWorkBytes; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const {
-    return barrier_offset() + 16 * (kv_stages + warpgroups * (q_stages + 4)) + 8 * kWorkSlots;
+    return barrier_offset() + 16 * (kv_stages + warpgroups * (q_stages + 4)) + 8 * (3 * kWorkSlots + 1);
   }
 };
 
@@ -88,7 +90,6 @@ struct SdpaSm90Params {
   HeadInput q;  ///< These three are for what does not come by TMA.
   KvTensor k;
   KvTensor v;
-  int box_keys;   ///< What one copy takes from a page.
   void* tickets;  ///< Null if pieces of work are dealt in rotation.
 };
 

@@ -77,8 +77,9 @@ class SdpaConsumer {
     const int first_key = uniform(work.key_begin);
     const int end = uniform(work.key_end);
     strip_.begin(work, uniform(work.row) + 16 * warp_, first_key);
+    const typename Pieces<F>::Steps steps(c_, work);
     for (int key = first_key;;) {
-      const int next = Pieces<F>::next_key(c_, work, key + kKeys);
+      const int next = steps.next(key + kKeys);
       if (next >= end) q_ring_.release();
       const bool first = key == first_key;
       if constexpr (kShares) receive_scores();
@@ -208,6 +209,7 @@ class SdpaConsumer {
   /// Each warp has a tile of its own, so no barrier is needed. One lane owns the copies.
   FUSIUM_DEVICE void store_staged(const SdpaWork& work, int first) {
     const auto tile = Block::o_tile(warp_);
+    const u32 lane = fresh_lane_index();
     wait_for_stores<0>();
     __syncwarp();
     FUSIUM_UNROLL
@@ -217,7 +219,7 @@ class SdpaConsumer {
       for (int j = 0; j < 4; ++j) {
         if (i + 2 * j < C.v_dim / 2) r[j] = pack<Out>(o_[i + 2 * j], o_[i + 2 * j + 1]);
       }
-      store_matrices(tile.chunk(lane_index() % 16, i / 4 + lane_index() / 16), r);
+      store_matrices(tile.chunk(lane % 16, i / 4 + lane / 16), r);
     }
     fence_async_proxy();
     __syncwarp();

@@ -34,9 +34,10 @@ class SdpaConsumerF32 {
       typename Block::Rows strip(c_, Block::strip_memory(warp_));
       strip.begin(work, first, key);
 
+      const typename Pieces<F>::Steps steps(c_, work);
       float o[kOutputs] = {};
       do {
-        const int next = Pieces<F>::next_key(c_, work, key + kKeys);
+        const int next = steps.next(key + kKeys);
         float s[kKeys / 2];
         typename Block::Rows::Weights weights;
         multiply_scores(s);
@@ -51,21 +52,25 @@ class SdpaConsumerF32 {
  private:
   /// The warpgroup's last Q K^T is done, since it has met in a turn after that.
   FUSIUM_DEVICE void load_q(const Work& work, int first) const {
-    constexpr int kAlong = C.head_dim / 16;
-    u32 words[2][kAlong][4] = {};
-    const auto column = [](int i) { return 16 * i + lane_index() / 8 * 4; };
+    constexpr int kAlong = Block::QTile::kPanels;
+    u32 words[8][kAlong][4] = {};
+    const u32 lane = fresh_lane_index();
+    const auto row = [&](int i) -> int { return 2 * i + lane / 16; };
+    const auto column = [&](int j) -> int { return 64 * j + lane % 16 * 4; };
+    const QueryRow own = Pieces<F>::query(c_, work, first + lane_index() % 16);
+    const i64 own_offset = own.live ? p_.q.strides.at(work.batch, own.head, own.position) : -1;
     FUSIUM_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const QueryRow row = Pieces<F>::query(c_, work, first + 8 * half + lane_index() % 8);
-      const f32* const q = static_cast<const f32*>(p_.q.data) + p_.q.strides.at(work.batch, row.head, row.position);
+    for (int i = 0; i < 8; ++i) {
+      const i64 offset = __shfl_sync(kWholeWarp, own_offset, row(i));
       FUSIUM_UNROLL
-      for (int i = 0; i < kAlong; ++i) load_global<16>(words[half][i], q + column(i), row.live && column(i) < p_.q.columns);
+      for (int j = 0; j < kAlong; ++j)
+        load_global<16>(words[i][j], static_cast<const f32*>(p_.q.data) + offset + column(j), offset >= 0 && column(j) < p_.q.columns);
     }
     if (Block::consumers() == 1) named_barrier_wait(Block::kConsumerBarriers, 128);  // It takes no turns.
     FUSIUM_UNROLL
-    for (int i = 0; i < 2 * kAlong; ++i) {
-      store_planes(Block::q_tile(warp_ / 4, 0), warp_ % 4 * 16 + i / kAlong * 8 + lane_index() % 8, column(i % kAlong),
-                   words[i / kAlong][i % kAlong]);
+    for (int i = 0; i < 8; ++i) {
+      FUSIUM_UNROLL
+      for (int j = 0; j < kAlong; ++j) store_planes(Block::q_tile(warp_ / 4, 0), warp_ % 4 * 16 + row(i), column(j), words[i][j]);
     }
     fence_async_proxy();
     named_barrier_wait(Block::kConsumerBarriers + warp_ / 4, 128);

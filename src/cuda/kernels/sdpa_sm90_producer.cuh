@@ -1,4 +1,5 @@
-// The warpgroup that draws attention's work and fills the stages: by TMA, or through its registers if it converts.
+// The warpgroup that draws attention's work and fills the stages: by TMA, with a warp each for Q, for K and V and for
+// the drawing, or else all together through its registers.
 #pragma once
 
 #include "cuda/kernels/planes.cuh"
@@ -26,19 +27,43 @@ class SdpaProducer {
       if (elect_one()) copy_all_q();
     } else if (warp == 1) {
       copy_all();
+    } else if (warp == 2) {
+      draw_all();
     }
   }
 
  private:
-  /// By one warp. Consumers touch global memory only once a stage is full, so this waits for the previous kernel for them.
+  /// The first block of a cluster draws for both.
+  FUSIUM_DEVICE int next_ticket(u32 round, int count) {
+    const Barrier ready = Block::ticket_ready(round - 1);
+    if (Block::rank() == 0) {
+      const int index = tickets_.next(count);
+      if (C.cluster > 1 && elect_one()) store_remote(in_block(Block::ticket(round - 1), 1), index, in_block(ready.address, 1));
+      return uniform(index);
+    }
+    if (elect_one()) ready.arrive_expecting(sizeof(int));
+    __syncwarp();
+    ready.wait((round - 1) / Block::kWorkSlots % 2);
+    return uniform(shared_at<int>(Block::ticket(round - 1)));
+  }
+
+  /// By one warp.
   FUSIUM_DEVICE void draw(u32 round) {
     if (F.ranged && round == 0) wait_for_previous_kernel();
     const int count = Pieces<F>::count(c_);
-    const int index = round == 0 ? tickets_.first() : tickets_.next(count);
+    const int index = round == 0 ? tickets_.first() : next_ticket(round, count);
     const Work work = index < count ? Pieces<F>::find(c_, index) : Work{};
-    if (!F.ranged && round == 0) wait_for_previous_kernel();
     if (elect_one()) Block::work_slot(round) = work;
     __syncwarp();
+  }
+
+  FUSIUM_DEVICE void draw_all() {
+    for (u32 round = 0;; ++round) {
+      draw(round);
+      arrive_by_warp(Block::work_ready(round));
+      if (uniform(Block::work_slot(round).splits) == 0) return;
+      Block::work_wanted().wait(round % 2);
+    }
   }
 
   FUSIUM_DEVICE void next_stage() {
@@ -81,16 +106,26 @@ class SdpaProducer {
     }
   }
 
+  static constexpr int kBoxes = kKeys / C.box_keys;
+
+  /// The place of a lane's box. One past the work's end lies outside the pool, and comes as zeros.
+  FUSIUM_DEVICE TokenPlace own_box(int batch, int key, int end) const {
+    if constexpr (!F.paged) return {batch, key};
+    const int own = key + lane_index() % kBoxes * C.box_keys;
+    return own < end ? c_.pages.locate(batch, own) : TokenPlace{0, 1 << c_.pages.size_log2};
+  }
+
   /// Lane i has the place of the tile's i-th box.
   template <class Tile>
   FUSIUM_DEVICE void copy_tile(Tile tile, const HeadMap& source, int head, TokenPlace own) const {
-#pragma unroll 1
-    for (int box = 0, row = 0; row < kKeys; ++box, row += F.paged ? p_.box_keys : kKeys) {
+    FUSIUM_UNROLL
+    for (int box = 0; box < kBoxes; ++box) {
       const int outer = (F.paged ? __shfl_sync(kWholeWarp, own.outer, box) : own.outer) * source.batch;
       const int key = F.paged ? __shfl_sync(kWholeWarp, own.row, box) : own.row;
       if (elect_one()) {
-        for (int i = 0; i < Tile::kPanels; ++i)
-          tma_load(tile.panel(i) + row * kPanelBytes, ring_.full(), source.map, 64 * i, key, head * source.head, outer);
+        for (int i = 0; i < Tile::kPanels; ++i) {
+          tma_load(tile.panel(i) + box * C.box_keys * kPanelBytes, ring_.full(), source.map, 64 * i, key, head * source.head, outer);
+        }
       }
       __syncwarp();
     }
@@ -98,26 +133,29 @@ class SdpaProducer {
 
   /// A tile's K completes one stage, and its V begins the next.
   FUSIUM_DEVICE void copy_all() {
+    // Finding a ranged piece takes about as long as this many keys. Any earlier, the pieces would be dealt less evenly.
+    constexpr int kNotice = F.ranged ? 384 : 64;
+    wait_for_previous_kernel();  // Consumers touch global memory only after a load has arrived.
     for (u32 round = 0;; ++round) {
-      draw(round);
+      Block::work_ready(round).wait(round / Block::kWorkSlots % 2);
       const Work& work = Block::work_slot(round);
-      arrive_by_warp(Block::work_ready(round));
       if (uniform(work.splits) == 0) return arrive_by_warp(ring_.full());
       const int batch = uniform(work.batch);
       const int head = uniform(work.kv_head);
       const int end = uniform(work.key_end);
-      const auto place_of = [&](int key) {
-        if constexpr (!F.paged) return TokenPlace{batch, key};
-        const int own = key + lane_index() * p_.box_keys;
-        return own < lesser(end, key + kKeys) ? c_.pages.locate(batch, own) : TokenPlace{0, 1 << c_.pages.size_log2};
-      };
+      const typename Pieces<F>::Steps steps(c_, work);
       int key = uniform(work.key_begin);
-      TokenPlace place = place_of(key);
+      TokenPlace place = own_box(batch, key, end);
+      bool asked = false;
       do {
+        key = steps.next(key + kKeys);
+        if (!asked && key >= end - kNotice) {
+          arrive_by_warp(Block::work_wanted());
+          asked = true;
+        }
         if (elect_one()) ring_.full().arrive_expecting(Block::KTile::kBytes);
         copy_tile(Block::k_tile(ring_.stage()), Block::maps(p_).k, head, place);
-        key = Pieces<F>::next_key(c_, work, key + kKeys);
-        const TokenPlace next = place_of(key);
+        const TokenPlace next = own_box(batch, key, end);
         next_stage();
         if constexpr (!C.v_in_k) {
           if (elect_one()) ring_.full().expect(Block::VTile::kBytes);
@@ -143,6 +181,7 @@ class SdpaProducer {
           shared_at<uint4>(tile.chunk(row, column / 8)) = {words[0], words[1], words[2], words[3]};
         }
       });
+      __syncwarp();  // Keeps the assembler from starting more loads than there are registers for.
     }
   }
 
@@ -155,24 +194,27 @@ class SdpaProducer {
   /// Consumers split their own Q, and should find it in L2.
   FUSIUM_DEVICE void prefetch_q(const Work& work) const {
     const QueryRow row = Pieces<F>::query(c_, work, work.row + static_cast<int>(threadIdx.x));
-    if (!row.live || threadIdx.x >= 64 * Block::consumers()) return;
     const T* const q = static_cast<const T*>(p_.q.data) + p_.q.strides.at(work.batch, row.head, row.position);
-#pragma unroll 1
-    for (int column = 0; column < p_.q.columns; column += 16) prefetch_to_l2(q + column);
+    FUSIUM_UNROLL
+    for (int column = 0; column < C.head_dim; column += 16) {
+      if (row.live && threadIdx.x < 64 * Block::consumers()) prefetch_to_l2(q + column);
+    }
+    __syncwarp();
   }
 
   FUSIUM_DEVICE void convert_all(int warp) {
-    if (warp != 0) wait_for_previous_kernel();
     for (u32 round = 0;; ++round, q_position_.advance()) {
       if (warp == 0) draw(round);
       named_barrier_wait(Block::kProducerBarrier, 128);
+      if (round == 0) wait_for_previous_kernel();
       const Work& slot = Block::work_slot(round);
       if (uniform(slot.splits) == 0) return offer_stage();
       const SdpaWork work{.batch = uniform(slot.batch), .kv_head = uniform(slot.kv_head), .key_begin = uniform(slot.key_begin), .key_end = uniform(slot.key_end)};
-      using K = Converter<T, F, C.k, kKeys, C.head_dim>;
-      using V = Converter<T, F, C.v, kKeys, C.v_dim>;
+      using K = Converter<T, F, C.k, kKeys, C.head_dim, 128, C.batch>;
+      using V = Converter<T, F, C.v, kKeys, C.v_dim, 128, C.batch>;
       const K k(c_, p_.k, work, C.cluster > 1 ? Block::maps(p_).k_columns : Range{0, p_.k.columns});
       const V v(c_, p_.v, work, C.cluster > 1 ? Block::maps(p_).v_columns : Range{0, p_.v.columns});
+      const typename Pieces<F>::Steps steps(c_, slot);
       int key = work.key_begin;
       typename K::Batch k_batch = k.load(key, 0);
       typename V::Batch v_batch;
@@ -183,7 +225,7 @@ class SdpaProducer {
         if (C.planes == 1 && key == work.key_begin && warp == 0 && elect_one()) copy_q(slot);
         __syncwarp();
         next_stage();
-        const int next = Pieces<F>::next_key(c_, slot, key + kKeys);
+        const int next = steps.next(key + kKeys);
         convert_tile(v, v_batch, key, Block::v_tile(ring_.stage()), [&] { k_batch = k.load(next, 0); });
         if constexpr (C.planes > 1) {
           offer_stage();

@@ -13,7 +13,7 @@ template <class T, SdpaFeatures F, int kKeys>
 class Strip {
  public:
   using Work = typename Pieces<F>::Work;
-  using Keys = Select<F.ranged, RangedKeys<F>, PrefixKeys>;
+  using Keys = Select<F.ranged, RangedKeys<F, kKeys>, PrefixKeys>;
   using Softmax = OnlineSoftmax<T, kKeys, Keys>;
   using Weights = typename Softmax::Weights;
 
@@ -37,8 +37,8 @@ class Strip {
       __syncwarp();
     }
     if constexpr (F.masked()) {
-      if (keys.uneven != 0) mask_.begin(work.batch, row);
-      if (needs_mask(key)) mask_.fetch(key);
+      if (keys.ever_masks()) mask_.begin(work.batch, row);
+      prepare_mask(key);
     }
   }
 
@@ -47,9 +47,7 @@ class Strip {
   template <int kOutputs>
   FUSIUM_DEVICE void add_tile(float (&s)[kKeys / 2], Weights& p, float (&o)[kOutputs], int key, int next, bool first) {
     change_scores(s, key);
-    if constexpr (F.masked()) {
-      if (needs_mask(next)) mask_.fetch(next);
-    }
+    if constexpr (F.masked()) prepare_mask(next);
     softmax.add_tile(s, p, o, key, first, keys, c_.log2_factor);
   }
 
@@ -99,27 +97,19 @@ class Strip {
     int diagonal;
   };
 
-  FUSIUM_DEVICE bool needs_mask(int key) const {
-    return key < keys.any.end && key + kKeys > keys.any.begin &&
-           (keys.uneven & granules_of({key, key + kKeys}, c_.summaries.granule_log2)) != 0;
-  }
-
-  static FUSIUM_DEVICE float cap(float x) {
-    if constexpr (sizeof(T) == 4) return tanhf(x);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
+  FUSIUM_DEVICE void prepare_mask(int key) {
+    masks_ = keys.masks(key);
+    if (masks_) mask_.fetch(key);
   }
 
   /// ScoreRules' formula. Unless F.rescales, its last multiplication is left to the softmax.
   FUSIUM_DEVICE void change_scores(float (&s)[kKeys / 2], int key) const {
     if constexpr (F.softcap) {
       FUSIUM_UNROLL
-      for (float& score : s) score = cap(score * factor_);
+      for (float& score : s) score = sizeof(T) == 2 ? fast_tanh(score * factor_) : tanhf(score * factor_);
     }
     const float factor = !F.rescales ? 1 : F.softcap ? c_.rules.softcap : factor_;
-    bool masks = false;
-    if constexpr (F.masked()) masks = needs_mask(key);
-    if (masks) {
+    if (F.masked() && masks_) {
       mask_.for_each(key, [&](int i, float value) {
         s[i] = F.mask != Kind::boolean ? fmaf(s[i], factor, value) : value != 0 ? s[i] * factor : -infinity();
       });
@@ -141,6 +131,7 @@ class Strip {
   const SdpaCommon& c_;
   u32 alibi_;
   StripMask<F, kKeys> mask_;
+  bool masks_;    ///< Whether the mask is being fetched for the next tile.
   float factor_;  ///< For the products as they come.
 };
 

@@ -5,8 +5,8 @@
 
 namespace fusium::cuda {
 
-/// A block begins with piece first(), and one of its warps calls next() after each piece that exists. The blocks of a
-/// cluster get the same pieces.
+/// A block begins with piece first(), and one of its warps calls next() after each piece that exists. A cluster counts
+/// as one block.
 ///
 /// The counter lives in the workspace, whose content is arbitrary, and a launch to zero it would cost microseconds. So
 /// it counts up from a 64-bit constant: whoever finds it outside the range in use starts it, and whoever draws the last
@@ -14,8 +14,7 @@ namespace fusium::cuda {
 template <int kCluster>
 class Tickets {
  public:
-  /// Without a `counter`, which a cluster cannot have, pieces are dealt to and fro. That is as good when they cost the
-  /// same, and nearly when they come in order of cost.
+  /// Without a `counter`, pieces are dealt in rotation, which is as good when they cost the same.
   FUSIUM_DEVICE explicit Tickets(void* counter) : counter_(static_cast<Word*>(counter)) {}
 
   FUSIUM_DEVICE int first() const { return static_cast<int>(blockIdx.x / kCluster); }
@@ -24,7 +23,7 @@ class Tickets {
   FUSIUM_DEVICE int next(u32 count) {
     const auto takers = static_cast<int>(gridDim.x / kCluster);
     ++round_;
-    if (kCluster > 1 || counter_ == nullptr) return round_ * takers + (round_ % 2 == 0 ? first() : takers - 1 - first());
+    if (counter_ == nullptr) return round_ * takers + first();
     u32 ticket = 0;
     if (lane_index() == 0) {
       if (round_ == 1) {
@@ -35,6 +34,7 @@ class Tickets {
       ticket = static_cast<u32>(atomicAdd(counter_, 1) - kStart);
       if (ticket == count - 1) *counter_ = 0;
     }
+    __syncwarp();
     return takers + uniform(static_cast<int>(ticket));
   }
 

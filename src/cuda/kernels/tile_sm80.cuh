@@ -13,11 +13,11 @@ struct PaddedTile {
 
   FUSIUM_DEVICE u32 at(int row, int column) const { return base + row * kPitch + column * sizeof(T); }
 
-  /// Starts filling the tile, by kThreads neighbours. Row r comes from origin + offset_of(r) if exists(r), and is
+  /// Starts filling the tile, by kThreads neighbours. Row r comes from address_of(r) if exists(r), and is
   /// contiguous and aligned. The other rows are zeros, and so are the columns from `columns` on, of which there are at
-  /// most kPadding.
-  template <int kThreads, int kPadding = 16, class Exists, class OffsetOf>
-  FUSIUM_DEVICE void copy(const T* origin, int columns, Exists exists, OffsetOf offset_of) const {
+  /// most kPadding. `origin` is any address in the tensor. All threads call address_of(), for absent rows too.
+  template <int kThreads, int kPadding = 16, class Exists, class AddressOf>
+  FUSIUM_DEVICE void copy(const T* origin, int columns, Exists exists, AddressOf address_of) const {
     // Eight threads, or four for short rows, go along a row.
     constexpr int kAcross = kColumns / kVector % 8 == 0 || kRows * 4 < kThreads ? 8 : 4;
     const int thread = static_cast<int>(threadIdx.x % kThreads);
@@ -27,7 +27,8 @@ struct PaddedTile {
       const int row = i + thread / kAcross;
       if (kRows % (kThreads / kAcross) != 0 && row >= kRows) break;
       const bool valid = exists(row);
-      const T* source = origin + (valid ? offset_of(row) : 0) + first_column;
+      const T* const address = address_of(row);
+      const T* const source = (valid ? address : origin) + first_column;
       FUSIUM_UNROLL
       for (int j = 0; j < kColumns; j += kAcross * kVector) {
         if (j + kAcross * kVector > kColumns && j + first_column >= kColumns) break;

@@ -27,7 +27,7 @@ struct SwizzledTile {
   FUSIUM_DEVICE u32 panel(int index) const { return shared_base() + 16 * start_ + index * kPanelSize; }
 
   /// The address of a row's `index`-th chunk of 16 bytes.
-  FUSIUM_DEVICE u32 chunk(int row, int index) const {
+  FUSIUM_DEVICE u32 chunk(u32 row, u32 index) const {
     static_assert(kRowBytes == 128);
     return panel(index / 8) + row * kPanelBytes + ((index ^ row) % 8) * 16;
   }

@@ -32,7 +32,8 @@ Refusal check_operands(const SdpaProblem& p) {
     if (Refusal refusal = check_layout("Q", p.q, p.q_len, p.kv_heads > 1 ? p.group() : 1, p.dtype)) return refusal;
   }
   if (needs_converting(p)) {
-    if (has_whole_chunks(p.k, p.head_dim) && has_whole_chunks(p.v, p.v_dim)) return std::nullopt;
+    const bool paged = p.pages.has_value();
+    if (has_whole_chunks(p.k, p.head_dim, paged) && has_whole_chunks(p.v, p.v_dim, paged)) return std::nullopt;
     return "the rows of K and V, which it has to convert, are not whole, aligned 16 bytes";
   }
   if (Refusal refusal = check_layout("K", p.k, p.kv_len, 1, p.dtype)) return refusal;
@@ -79,8 +80,8 @@ class MapShapes {
         k_columns_(rank == 0 ? Range{0, t.k_split} : Range{t.k_split, p.head_dim}),
         v_columns_(rank == 0 ? Range{0, t.v_split} : Range{t.v_split, p.v_dim}),
         q_(query_map(p, p.q.strides, k_columns_, 64, t.cut.schedule.pack_log2)),
-        k_(key_map(p, p.k.strides, k_columns_, t.box_keys)),
-        v_(key_map(p, p.v.strides, v_columns_, t.box_keys)),
+        k_(key_map(p, p.k.strides, k_columns_, t.config.box_keys)),
+        v_(key_map(p, p.v.strides, v_columns_, t.config.box_keys)),
         o_(query_map(p, p.o.strides, v_columns_, 16, t.cut.schedule.pack_log2)) {}
 
   void bind(const Arguments& arguments, SdpaMaps& maps) const {
@@ -102,11 +103,11 @@ KernelSource kernel_of(const SdpaProblem& p, const SdpaSm90Config& c) {
   const DType operand = c.planes > 1 ? DType::bf16 : p.dtype;
   KernelSource kernel{
       .name = "sdpa_sm90",
-      .type = fmt::format("SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .warpgroups = {}, "
-                          ".q_stages = {}, .kv_stages = {}, .planes = {}, .cluster = {}, .converts = {}, .v_in_k = {}, "
+      .type = fmt::format("SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .box_keys = {}, .warpgroups = {}, "
+                          ".q_stages = {}, .kv_stages = {}, .planes = {}, .cluster = {}, .converts = {}, .batch = {}, .v_in_k = {}, "
                           ".producer_registers = {}, .store = SdpaStore({}), .features = {}, .k = {}, .v = {}}}>",
-                          to_string(p.dtype), to_string(p.out_dtype), c.head_dim, c.v_dim, c.keys, c.warpgroups,
-                          c.q_stages, c.kv_stages, c.planes, c.cluster, c.converts, c.v_in_k, c.producer_registers,
+                          to_string(p.dtype), to_string(p.out_dtype), c.head_dim, c.v_dim, c.keys, c.box_keys, c.warpgroups,
+                          c.q_stages, c.kv_stages, c.planes, c.cluster, c.converts, c.batch, c.v_in_k, c.producer_registers,
                           fmt::underlying(c.store), source_of(c.features), source_of(c.k), source_of(c.v)),
       .wgmma = {{operand, c.keys}, {operand, lesser(c.v_dim, 256)}}};
   if (c.v_dim > 256) kernel.wgmma.push_back({operand, c.v_dim - 256});
@@ -118,7 +119,7 @@ void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, 
   const SdpaSchedule& schedule = t.cut.schedule;
   const int takers = lesser(schedule.count, gpu.multiprocessors / kCluster);
   const bool alike = !t.config.features.ranged && (!p.banded() || schedule.tiles == 1);
-  const bool draws = knob("draws", !alike) && kCluster == 1 && schedule.count > takers;
+  const bool draws = knob("draws", !alike) && schedule.count > takers;
   const std::size_t tickets = draws ? program.reserve(sizeof(u64)) : 0;
   std::vector<MapShapes> maps;
   maps.reserve(kCluster);
@@ -128,13 +129,13 @@ void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, 
                .threads = 128 * (1 + t.consumers),
                .shared_bytes = t.config.shared_bytes(),
                .cluster = kCluster},
-              [=, box_keys = t.box_keys](const Arguments& arguments) {
+              [=](const Arguments& arguments) {
                 SdpaSm90Params<kCluster> params{.maps = {},
                                                 .common = frame.common(arguments),
                                                 .q = frame.q(arguments),
                                                 .k = frame.k(arguments),
                                                 .v = frame.v(arguments),
-                                                .box_keys = box_keys,
+                                                
                                                 .tickets = draws ? arguments.workspace + tickets : nullptr};
                 for (int rank = 0; rank < kCluster; ++rank) maps[rank].bind(arguments, params.maps[rank]);
                 return params;
@@ -150,7 +151,9 @@ Refusal check(const SdpaProblem& p) {
   if (p.dtype == DType::f32 && wider > 128) return fmt::format("the head size is {}, and its limit in f32 is 128", wider);
   if (wider > kWidestHead && narrower <= 32) return "it halves wide heads, and one of the two sizes is too small for that";
   if (Refusal refusal = check_operands(p)) return refusal;
-  if (suits_decoding(p, kH100)) return "it is no faster than sm80 for so few rows";
+  const bool tiny = rows_per_kv_head(p) <= 64 && p.kv_len <= 128 && i64{p.batch} * p.kv_heads > 4 * kH100.multiprocessors;
+  if (tiny && knob("tiny", 1)) return "sm80 is faster for so many tiny heads";
+  if (needs_converting(p) && suits_decoding(p, kH100)) return "sm80 converts K and V faster for so few rows";
   return std::nullopt;
 }
 

@@ -19,7 +19,7 @@ bool fits(const SdpaSm90Config& c, const GpuInfo& gpu) {
 
 void set_warpgroups(SdpaSm90Config& c, int count) {
   c.warpgroups = count;
-  c.producer_registers = c.converts ? 88 : count == 2 ? 40 : 32;
+  c.producer_registers = c.converts ? (count == 3 ? 56 : 88) : count == 2 ? 40 : 32;
   c.producer_registers = knob("pregs", c.producer_registers);
 }
 
@@ -59,7 +59,7 @@ void choose_shape(const SdpaProblem& p, SdpaTiles& t, const GpuInfo& gpu) {
     for (int consumers = c.warpgroups; consumers >= 1; --consumers) {
       if (knob("consumers", consumers) != consumers) continue;
       const SdpaCut cut = cut_work(
-          p, {.rows = 64 * consumers, .row_unit = 64, .keys = keys, .blocks = gpu.multiprocessors / c.cluster, .overhead = 96});
+          p, {.rows = 64 * consumers, .row_unit = 64, .keys = keys, .blocks = gpu.multiprocessors / c.cluster, .overhead = c.planes > 1 ? 48 : 96});
       // As measured: a round of turns takes as long as 1.8 consumers more than it has, and as 12 keys more.
       const double length = cut.length * (consumers + 1.8) * (1 + 12.0 / keys);
       if (t.consumers > 0 && length >= shortest) continue;
@@ -100,19 +100,20 @@ SdpaTiles choose_tiles(const SdpaProblem& p, SdpaStore store, const GpuInfo& gpu
   c.planes = p.dtype == DType::f32 ? 3 : 1;
   c.cluster = std::max(p.head_dim, p.v_dim) > kWidestHead ? 2 : 1;
   c.converts = needs_converting(p);
+  c.batch = knob("batch", c.converts ? 4 : 0);
   c.features = features_of(p);
-  c.k = format_of(p.k);
-  c.v = format_of(p.v);
+  c.k = format_of(p.k, p.pages.has_value());
+  c.v = format_of(p.v, p.pages.has_value());
   split_columns(p, t);
   c.kv_stages = c.v_in_k ? 3 : 2;
   choose_warpgroups(p, c, gpu);
   choose_shape(p, t, gpu);
   choose_buffers(c, store, gpu);
 
-  t.box_keys = c.keys;
+  c.box_keys = c.keys;
   if (p.pages && !c.converts) {
-    t.box_keys = std::min({1 << p.pages->size_log2, c.keys & -c.keys, 64});
-    t.cut.schedule.key_unit = greater(t.cut.schedule.key_unit, t.box_keys);
+    c.box_keys = std::min({1 << p.pages->size_log2, c.keys & -c.keys, 64});
+    t.cut.schedule.key_unit = greater(t.cut.schedule.key_unit, c.box_keys);
   }
   return t;
 }
