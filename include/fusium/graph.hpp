@@ -38,11 +38,17 @@ struct SdpaResult {
   Tensor lse;  ///< (..., Hq, Lq) in f32: the natural log of each row's sum of exponentials.
 };
 
+struct Quantized {
+  Tensor data;
+  Quantization quantization;
+};
+
 class Graph;
 
 namespace detail {
 struct GraphState;
 const GraphState& state_of(const Graph& graph);
+struct KvValues;
 struct Link;
 struct WeightedInputs;
 }  // namespace detail
@@ -62,6 +68,17 @@ class FUSIUM_API Graph {
 
   /// softmax(scale * Q K^T) V, for Q (..., Hq, Lq, D), K (..., Hkv, Lkv, D) and V (..., Hkv, Lkv, Dv).
   SdpaResult sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options = {});
+
+  /// Attention over all of the parts' keys, from the results for each part. They agree in type and shape.
+  SdpaResult merge(const std::vector<SdpaResult>& parts, const std::string& name = {});
+
+  /// Writes `tokens` (B, H, T, D) into `cache` (B, H, L, D), which is an input or a view of one. `positions` is (B) for
+  /// each entry's first token or (B, T) for every token; one that is negative or has no place in the cache is skipped.
+  /// It runs whatever the outputs are. Later nodes see what it wrote, and earlier ones do not.
+  void store(const Tensor& cache, const Tensor& tokens, const Tensor& positions, const StoreOptions& options = {});
+
+  /// x (..., H, L, D) as s8, u8, s4 or u4. The results are contiguous, but each 4-bit row starts on a byte.
+  Quantized quantize(const Tensor& x, DType dtype, const QuantizeOptions& options = {});
 
   /// x W^T, for x (..., K) and the weight (N, K). The result is contiguous.
   Tensor linear(const Tensor& x, const Tensor& weight, const LinearOptions& options = {});
@@ -97,6 +114,9 @@ class FUSIUM_API Graph {
   [[nodiscard]] detail::Value& own(const Tensor& tensor) const;
   /// The same, for a tensor that is computed with.
   [[nodiscard]] detail::Value& floating(const Tensor& tensor) const;
+  /// Null if there is none.
+  [[nodiscard]] const detail::Value* own_if_given(const std::optional<Tensor>& tensor) const;
+  [[nodiscard]] detail::KvValues own_kv(const Tensor& data, const std::optional<Quantization>& quantization) const;
   [[nodiscard]] detail::Link link(std::string_view node, const PostOp& post) const;
   [[nodiscard]] detail::WeightedInputs weighted(std::string_view node, const Tensor& x, const Tensor& weight,
                                                 const std::optional<Tensor>& bias,

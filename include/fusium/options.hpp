@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 namespace fusium {
@@ -52,6 +53,29 @@ struct SdpaOptions {
   std::optional<Quantization> k_quantization{};
   std::optional<Quantization> v_quantization{};
   std::string name{};  ///< The node's name in errors and explanations.
+};
+
+struct StoreOptions {
+  std::optional<Tensor> page_table{};  ///< (B, pages). The cache is then a pool: (pool, H, page size, D).
+  /// The cache's. Scales and zero points that every token has its own of are written; shared ones are used.
+  std::optional<Quantization> quantization{};
+  std::string name{};
+};
+
+/// What has a scale of its own, in a tensor (..., H, L, D).
+enum class Per : std::uint8_t {
+  token,    ///< The scales are (..., H, L, 1).
+  channel,  ///< (1..., H, 1, D).
+  head,     ///< (1..., H, 1, 1).
+  tensor,
+};
+
+struct QuantizeOptions {
+  std::variant<Per, std::int64_t> group = Per::token;  ///< A number is that many neighbouring columns of a token.
+  std::optional<DType> scale_dtype{};                  ///< By default the input's, or f32 for f64.
+  std::optional<bool> zero_points{};                   ///< By default, if the data is unsigned or they have a type.
+  std::optional<DType> zero_point_dtype{};             ///< By default the data's.
+  std::string name{};
 };
 
 /// An elementwise operation on x, with its parameters a and b and their defaults.

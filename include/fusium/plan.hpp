@@ -48,10 +48,12 @@ class FUSIUM_API Plan {
   /// The scratch bytes that one `execute` needs, at any alignment and with any content.
   [[nodiscard]] std::size_t workspace_size() const;
   [[nodiscard]] std::vector<StepInfo> steps() const;
+  /// Whether `execute` writes the tensor's memory: it is an output, or an input that is stored into.
+  [[nodiscard]] bool writes(const Tensor& tensor) const;
 
-  /// Runs the graph; on a GPU, enqueues it. Every input and output must be bound, and an output may share no range of
-  /// bytes with anything else. Allocates, compiles and synchronizes nothing. Many threads may call it at once, each
-  /// with its own workspace.
+  /// Runs the graph; on a GPU, enqueues it. Every input and output must be bound, and what is written may share no
+  /// range of bytes with anything else. Allocates, compiles and synchronizes nothing. Many threads may call it at once,
+  /// each with its own workspace.
   void execute(std::span<const Binding> bindings, const Memory& workspace = {}, Stream stream = nullptr) const;
   void execute(std::initializer_list<Binding> bindings, const Memory& workspace = {}, Stream stream = nullptr) const {
     execute(std::span(bindings.begin(), bindings.size()), workspace, stream);

@@ -10,15 +10,18 @@
 #include <string_view>
 #include <variant>
 
+#include "core/cache_problems.hpp"
 #include "core/conv_problem.hpp"
 #include "core/sdpa_problem.hpp"
 
 namespace fusium {
 
-using Problem = std::variant<SdpaProblem, ConvProblem, ElementwiseProblem>;
+using Problem =
+    std::variant<SdpaProblem, ConvProblem, ElementwiseProblem, StoreProblem, CalibrateProblem, MergeProblem>;
 
 constexpr std::size_t kWorkspaceAlignment = 256;
 constexpr std::size_t kMaxOperands = ConvProblem::kFirstOther + 1 + kMaxPostOps;
+static_assert(MergeProblem::kFirstPart + 2 * MergeProblem::kMaxParts <= kMaxOperands);
 
 /// What changes from one run of a step to the next.
 struct Arguments {

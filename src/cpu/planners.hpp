@@ -14,4 +14,13 @@ std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads);
 Refusal check(const ElementwiseProblem& problem);
 std::unique_ptr<Step> prepare(const ElementwiseProblem& problem, int threads);
 
+Refusal check(const StoreProblem& problem);
+std::unique_ptr<Step> prepare(const StoreProblem& problem, int threads);
+
+Refusal check(const CalibrateProblem& problem);
+std::unique_ptr<Step> prepare(const CalibrateProblem& problem, int threads);
+
+Refusal check(const MergeProblem& problem);
+std::unique_ptr<Step> prepare(const MergeProblem& problem, int threads);
+
 }  // namespace fusium::cpu

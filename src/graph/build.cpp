@@ -24,7 +24,7 @@ std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
     plan.ports.push_back({.value = value,
                           .bytes = value->desc.bytes(),
                           .alignment = value->desc.alignment,
-                          .written = value->role == Role::output});
+                          .written = value->role == Role::output || value->stored_into});
   }
   if (plan.ports.size() > PlanState::kMaxPorts) {
     fail(ErrorCode::unsupported, "the graph has {} inputs and outputs; the limit is {}", plan.ports.size(),

@@ -5,7 +5,10 @@
 #include "core/tensor.hpp"
 #include "graph/build.hpp"
 #include "graph/nodes/elementwise.hpp"
+#include "graph/nodes/merge.hpp"
+#include "graph/nodes/quantize.hpp"
 #include "graph/nodes/sdpa.hpp"
+#include "graph/nodes/store.hpp"
 #include "graph/nodes/view.hpp"
 #include "graph/nodes/weighted.hpp"
 #include "graph/state.hpp"
@@ -63,6 +66,14 @@ Value& Graph::floating(const Tensor& tensor) const {
   return value;
 }
 
+const Value* Graph::own_if_given(const std::optional<Tensor>& tensor) const { return tensor ? &own(*tensor) : nullptr; }
+
+detail::KvValues Graph::own_kv(const Tensor& data, const std::optional<Quantization>& quantization) const {
+  if (!quantization) return {.data = &own(data)};
+  return {
+      .data = &own(data), .scales = &own(quantization->scales), .zero_points = own_if_given(quantization->zero_points)};
+}
+
 Tensor Graph::handle(const Value& value) const { return Tensor(state_->values[value.index]); }
 
 Tensor Graph::input(std::string name, const TensorDesc& desc) {
@@ -78,18 +89,13 @@ Tensor Graph::constant(std::string name, const Constant& constant) {
 SdpaResult Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options) {
   using enum SdpaProblem::Operand;
   detail::SdpaValues values{};
-  const auto take = [&](int operand, const std::optional<Tensor>& tensor) {
-    if (tensor) values[operand] = &own(*tensor);
-  };
-  const auto take_kv = [&](int first, const Tensor& data, const std::optional<Quantization>& quantization) {
-    values[first] = &own(data);
-    if (!quantization) return;
-    values[first + 1] = &own(quantization->scales);
-    take(first + 2, quantization->zero_points);
+  const auto take = [&](int operand, const std::optional<Tensor>& tensor) { values[operand] = own_if_given(tensor); };
+  const auto take_kv = [&](int first, const detail::KvValues& kv) {
+    std::ranges::copy(std::array{kv.data, kv.scales, kv.zero_points}, &values[first]);
   };
   values[kQ] = &own(q);
-  take_kv(kK, k, options.k_quantization);
-  take_kv(kV, v, options.v_quantization);
+  take_kv(kK, own_kv(k, options.k_quantization));
+  take_kv(kV, own_kv(v, options.v_quantization));
   take(kMask, options.mask);
   take(kScale, options.scale_tensor);
   take(kSlopes, options.alibi);
@@ -99,6 +105,29 @@ SdpaResult Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const 
   take(kPageTable, options.page_table);
   const detail::Node& node = detail::add_sdpa(*state_, values, options);
   return {.o = handle(*node.outputs[0]), .lse = handle(*node.outputs[1])};
+}
+
+SdpaResult Graph::merge(const std::vector<SdpaResult>& parts, const std::string& name) {
+  std::vector<detail::Attended> values;
+  values.reserve(parts.size());
+  for (const SdpaResult& part : parts) values.push_back({.o = &own(part.o), .lse = &own(part.lse)});
+  const auto [o, lse] = detail::add_merge(*state_, name, values);
+  return {.o = handle(*o), .lse = handle(*lse)};
+}
+
+void Graph::store(const Tensor& cache, const Tensor& tokens, const Tensor& positions, const StoreOptions& options) {
+  detail::add_store(*state_, options.name,
+                    {.tokens = &own(tokens),
+                     .positions = &own(positions),
+                     .page_table = own_if_given(options.page_table),
+                     .cache = own_kv(cache, options.quantization)});
+}
+
+Quantized Graph::quantize(const Tensor& x, DType dtype, const QuantizeOptions& options) {
+  const detail::KvValues kv = detail::add_quantize(*state_, own(x), dtype, options);
+  Quantized result{.data = handle(*kv.data), .quantization = {.scales = handle(*kv.scales)}};
+  if (kv.zero_points != nullptr) result.quantization.zero_points = handle(*kv.zero_points);
+  return result;
 }
 
 detail::Link Graph::link(std::string_view node, const PostOp& post) const {
@@ -153,6 +182,7 @@ void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
   Value& value = own(tensor);
   if (value.role == Role::input || value.role == Role::constant)
     invalid("'{}' is an input; expected the result of a node as an output", value.name);
+  if (value.stored_into) invalid("'{}' is stored into; expected a view taken after the store as an output", value.name);
   validate_desc(value.name, desc);
   if (desc.shape != value.desc.shape) {
     invalid("output '{}' is given shape {}; expected {}", value.name, to_string(desc.shape),

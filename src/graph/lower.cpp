@@ -12,11 +12,18 @@ namespace {
 /// What the outputs depend on, and who reads it.
 struct Uses {
   explicit Uses(const GraphState& graph)
-      : needed(graph.values.size()), reads(graph.values.size()), reader(graph.values.size()) {
+      : needed(graph.values.size()),
+        reads(graph.values.size()),
+        reader(graph.values.size()),
+        stores_after(graph.values.size()) {
     for (const auto& value : graph.values) needed[value->index] = value->role == Role::output;
-    if (std::ranges::count(needed, true) == 0) invalid("the graph has no output; mark one with output()");
+    if (std::ranges::none_of(graph.nodes, [&](const auto& node) { return needs(*node); }))
+      invalid("the graph has no output; mark one with output()");
+    int stores = 0;
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
       if (!needs(**node)) continue;
+      stores += (*node)->in_place ? 1 : 0;
+      for (const Value* output : (*node)->outputs) stores_after[output->index] = stores;
       for (const Value* input : (*node)->inputs) {
         needed[input->index] = true;
         ++reads[input->index];
@@ -26,18 +33,21 @@ struct Uses {
   }
 
   [[nodiscard]] bool needs(const Node& node) const {
-    return std::ranges::any_of(node.outputs, [&](const Value* value) { return needed[value->index]; });
+    return node.in_place || std::ranges::any_of(node.outputs, [&](const Value* value) { return needed[value->index]; });
   }
 
-  /// The node that alone reads `value`, if nothing else needs it in memory.
+  /// The node that alone reads `value`, if nothing else needs it in memory, and no store lies between them that could
+  /// change what it is computed from.
   [[nodiscard]] const ChainNode* sole_reader(const Value& value) const {
-    return value.role != Role::output && reads[value.index] == 1 ? dynamic_cast<const ChainNode*>(reader[value.index])
-                                                                 : nullptr;
+    if (value.role == Role::output || reads[value.index] != 1) return nullptr;
+    const auto* next = dynamic_cast<const ChainNode*>(reader[value.index]);
+    return next != nullptr && stores_after[next->outputs[0]->index] == stores_after[value.index] ? next : nullptr;
   }
 
   Needed needed;
   std::vector<int> reads;
   std::vector<const Node*> reader;
+  std::vector<int> stores_after;  ///< How many follow a value's node.
 };
 
 /// A node and those fused into it so far. It runs in the place of the last, by when all its operands exist.

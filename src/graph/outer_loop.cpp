@@ -63,4 +63,15 @@ i64 OuterLoop::byte_offset(std::size_t operand, i64 index) const {
   return offset;
 }
 
+void OuterLoop::emit(const std::string& node, const Problem& problem, std::span<const Value* const> values,
+                     std::vector<Call>& calls) const {
+  for (i64 index = 0; index < count(); ++index) {
+    std::vector<OperandRef> operands(values.size());
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (values[i] != nullptr) operands[i] = values[i]->locate(byte_offset(i, index));
+    }
+    calls.push_back({.node = node, .problem = problem, .operands = std::move(operands)});
+  }
+}
+
 }  // namespace fusium::detail

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "core/portable/prelude.hpp"
+#include "graph/state.hpp"
 
 namespace fusium::detail {
 
@@ -18,6 +18,9 @@ class OuterLoop {
 
   [[nodiscard]] i64 count() const;
   [[nodiscard]] i64 byte_offset(std::size_t operand, i64 index) const;
+  /// Appends a call for each turn. `values` are those that the operands describe, and null where absent.
+  void emit(const std::string& node, const Problem& problem, std::span<const Value* const> values,
+            std::vector<Call>& calls) const;
 
  private:
   struct Level {

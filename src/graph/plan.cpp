@@ -36,6 +36,11 @@ bool intersect(const void* a, std::size_t a_bytes, const void* b, std::size_t b_
          address_of(b) < address_of(a) + a_bytes;
 }
 
+const Port* find_port(const PlanState& plan, const detail::Value& value) {
+  const auto port = std::ranges::lower_bound(plan.ports, value.index, {}, [](const Port& p) { return p.value->index; });
+  return port != plan.ports.end() && port->value.get() == &value ? &*port : nullptr;
+}
+
 void check_overlaps(const PlanState& plan, std::span<std::byte* const> addresses, const void* workspace) {
   for (std::size_t i = 0; i < plan.ports.size(); ++i) {
     const Port& port = plan.ports[i];
@@ -45,7 +50,8 @@ void check_overlaps(const PlanState& plan, std::span<std::byte* const> addresses
     if (!port.written) continue;
     for (std::size_t j = 0; j < plan.ports.size(); ++j) {
       if (j != i && intersect(addresses[i], port.bytes, addresses[j], plan.ports[j].bytes)) {
-        invalid("output '{}' overlaps '{}'", port.value->name, plan.ports[j].value->name);
+        invalid("{} '{}' overlaps '{}'", port.value->stored_into ? "cache" : "output", port.value->name,
+                plan.ports[j].value->name);
       }
     }
   }
@@ -63,6 +69,11 @@ std::vector<StepInfo> Plan::steps() const {
   return infos;
 }
 
+bool Plan::writes(const Tensor& tensor) const {
+  const Port* port = find_port(*state_, tensor.value());
+  return port != nullptr && port->written;
+}
+
 void Plan::execute(std::span<const Binding> bindings, const Memory& workspace, Stream stream) const {
   const PlanState& plan = *state_;
   std::array<std::byte*, PlanState::kMaxPorts> addresses;
@@ -70,12 +81,11 @@ void Plan::execute(std::span<const Binding> bindings, const Memory& workspace, S
 
   for (const auto& [tensor, memory] : bindings) {
     const detail::Value& value = tensor.value();
-    const auto port =
-        std::ranges::lower_bound(plan.ports, value.index, {}, [](const Port& p) { return p.value->index; });
-    if (port == plan.ports.end() || port->value.get() != &value || value.constant) {
+    const Port* port = find_port(plan, value);
+    if (port == nullptr || value.constant) {
       invalid("'{}' is bound, but is not an input or output of this plan", value.name);
     }
-    const auto index = port - plan.ports.begin();
+    const auto index = port - plan.ports.data();
     if (bound[index]) invalid("'{}' is bound twice", value.name);
     check_memory(value.name, memory, port->bytes, port->alignment, plan.device);
     bound[index] = true;

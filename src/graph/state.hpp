@@ -29,6 +29,7 @@ struct Value {
   int index = 0;              ///< Its place in GraphState::values.
   bool fixed_type = false;    ///< Whether Graph::output must leave its type alone.
   bool fixed_layout = false;  ///< The same for its strides and alignment, on which a view relies.
+  bool stored_into = false;   ///< Whether a node writes in place into this input, or through this view.
   OperandRef viewed{};        ///< For a view, the memory that it shows.
   std::shared_ptr<ConstantStore> constant{};
 
@@ -61,6 +62,7 @@ class Node {
   std::string name;
   std::vector<const Value*> inputs;
   std::vector<const Value*> outputs;
+  bool in_place = false;  ///< Whether it writes into inputs, so that it always runs and no node may move past it.
 };
 
 struct GraphState {

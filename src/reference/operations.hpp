@@ -10,6 +10,9 @@ namespace fusium::reference {
 void run(const SdpaProblem& problem, const Arguments& arguments, int threads);
 void run(const ConvProblem& problem, const Arguments& arguments, int threads);
 void run(const ElementwiseProblem& problem, const Arguments& arguments, int threads);
+void run(const StoreProblem& problem, const Arguments& arguments, int threads);
+void run(const CalibrateProblem& problem, const Arguments& arguments, int threads);
+void run(const MergeProblem& problem, const Arguments& arguments, int threads);
 
 using Index = std::array<i64, 6>;
 i64 offset_of(const TensorDesc& desc, const Index& index);

@@ -16,4 +16,13 @@ Program plan_depthwise(const ConvProblem& problem, const GpuInfo& gpu);
 Refusal check(const ElementwiseProblem& problem);
 Program plan(const ElementwiseProblem& problem, const GpuInfo& gpu);
 
+Refusal check(const StoreProblem& problem);
+Program plan(const StoreProblem& problem, const GpuInfo& gpu);
+
+Refusal check(const CalibrateProblem& problem);
+Program plan(const CalibrateProblem& problem, const GpuInfo& gpu);
+
+Refusal check(const MergeProblem& problem);
+Program plan(const MergeProblem& problem, const GpuInfo& gpu);
+
 }  // namespace fusium::cuda::sm80

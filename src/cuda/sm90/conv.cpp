@@ -226,6 +226,4 @@ Program plan(const ConvProblem& p, const GpuInfo& gpu) {
   return plan_traded(p, [&](const ConvProblem& traded) { return plan_sum(traded, gpu); });
 }
 
-Refusal check(const ElementwiseProblem&) { return "elementwise work gains nothing from TMA or wgmma"; }
-
 }  // namespace fusium::cuda::sm90

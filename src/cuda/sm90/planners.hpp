@@ -12,6 +12,9 @@ Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
 Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
 
-Refusal check(const ElementwiseProblem& problem);
+template <class Other>
+Refusal check(const Other&) {
+  return "work that multiplies no matrices gains nothing from TMA or wgmma";
+}
 
 }  // namespace fusium::cuda::sm90

@@ -11,14 +11,11 @@
 namespace fusium::detail {
 namespace {
 
-i64 groups_of(const Value* value) { return value == nullptr || value->desc.rank() == 0 ? 1 : value->desc.shape[-1]; }
+i64 columns_of(const Value* value) { return value == nullptr || value->desc.rank() == 0 ? 1 : value->desc.shape[-1]; }
 
 void check_nibbles(std::string_view node, const Value& data) {
   const TensorDesc& desc = data.desc;
-  bool whole_bytes = desc.shape[-1] % 2 == 0 && desc.strides[-1] == 1;
-  for (int d = 0; d + 1 < desc.rank(); ++d)
-    whole_bytes = whole_bytes && (desc.shape[d] == 1 || desc.strides[d] % 2 == 0);
-  if (!whole_bytes && desc.elements() > 0) {
+  if ((desc.shape[-1] % 2 != 0 || !rows_start_on_bytes(desc)) && desc.elements() > 0) {
     invalid(
         "{}: {} is {} with strides {}; expected rows of whole bytes: an even last size, a last stride of 1, and "
         "even other strides",
@@ -46,6 +43,15 @@ void check_broadcasts(std::string_view node, std::string_view role, const Value&
           meaning);
 }
 
+bool rows_start_on_bytes(const TensorDesc& desc) {
+  for (int d = 0; d < desc.rank(); ++d) {
+    if (desc.shape[d] > 1 && (d + 1 < desc.rank() ? desc.strides[d] % 2 != 0 : desc.strides[d] != 1)) return false;
+  }
+  return true;
+}
+
+i64 groups_of(const KvValues& kv) { return columns_of(columns_of(kv.scales) == 1 ? kv.zero_points : kv.scales); }
+
 i64 check_kv(std::string_view node, const KvValues& kv, DType plain) {
   using enum DType;
   const Value& data = *kv.data;
@@ -60,7 +66,7 @@ i64 check_kv(std::string_view node, const KvValues& kv, DType plain) {
   if (kv.zero_points != nullptr) check_type(node, "the zero points", *kv.zero_points, {s4, u4, s8, u8, s32});
 
   Dims shape = data.desc.shape;
-  shape[-1] = groups_of(kv.scales) == 1 ? groups_of(kv.zero_points) : groups_of(kv.scales);
+  shape[-1] = groups_of(kv);
   if (shape[-1] == 0 ? data.desc.shape[-1] != 0 : data.desc.shape[-1] % shape[-1] != 0) {
     invalid("{}: the scales or zero points of '{}' have {} groups; expected a divisor of {}, its head size", node,
             data.name, shape[-1], data.desc.shape[-1]);

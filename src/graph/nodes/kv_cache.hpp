@@ -21,6 +21,12 @@ void check_type(std::string_view node, std::string_view role, const Value& value
 void check_broadcasts(std::string_view node, std::string_view role, const Value& value, const Dims& shape,
                       std::string_view meaning);
 
+/// Whether each row of a 4-bit tensor is contiguous and starts on a byte.
+bool rows_start_on_bytes(const TensorDesc& desc);
+
+/// The groups along the last dimension; 1 unless it is quantized.
+i64 groups_of(const KvValues& kv);
+
 /// Checks that `kv` is either of type `plain` or quantized. Returns its groups along the last dimension.
 i64 check_kv(std::string_view node, const KvValues& kv, DType plain);
 
