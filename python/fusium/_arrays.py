@@ -1,6 +1,6 @@
 """How the native module makes results of the caller's kind, and how arrays other than PyTorch's reach it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,13 +8,33 @@ import numpy as np
 from fusium._errors import Error
 
 Shape = tuple[int, ...]
+Arrays = dict[str, Any]
+"""A call's arrays, or a node's tensors, by name. The first decides the device and the kind of the results."""
+Nibbles = dict[str, tuple[int, int]]
+"""For each of them whose bytes hold 4-bit elements: their type and the number of columns."""
+
+ELEMENTS = {
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "f64": "float64",
+    "boolean": "bool",
+    "u8": "uint8",
+    "s8": "int8",
+    "u4": "uint8",
+    "s4": "uint8",
+    "s32": "int32",
+    "s64": "int64",
+}
+"""Fusium's types in the order of the C++ enumeration, and the elements of the arrays that hold them."""
+DTYPE_CODES = {name: code for code, name in enumerate(ELEMENTS)}
 
 
 class Host(Protocol):
     """The framework that a call's arrays belong to."""
 
     def empty(self, like: Any, shape: Shape, strides: Shape, dtype: int) -> Any:
-        """Returns an array on `like`'s device. `strides` are dense, in elements; `dtype` counts f16, bf16, f32, f64."""
+        """Returns an array on `like`'s device. `strides` are dense, in elements; `dtype` is one of DTYPE_CODES."""
 
     def threads(self) -> int:
         """Returns the most CPU threads to use, or 0 for OpenMP's limit."""
@@ -23,9 +43,11 @@ class Host(Protocol):
 class NumpyHost:
     """NumPy, which has no bf16."""
 
-    _dtypes = (np.float16, None, np.float32, np.float64)
+    _dtypes = tuple(getattr(np, name, None) for name in ELEMENTS.values())
 
     def empty(self, like: Any, shape: Shape, strides: Shape, dtype: int) -> Any:
+        if self._dtypes[dtype] is None:
+            raise Error("a result is bf16, which NumPy lacks; expected f16 or f32")
         element = np.dtype(self._dtypes[dtype])
         return np.ndarray(shape, element, strides=[stride * element.itemsize for stride in strides])
 
@@ -41,6 +63,17 @@ def is_torch(array: Any) -> bool:
     return hasattr(array, "__torch_function__")
 
 
+def dtype_of(name: str, array: Any) -> str:
+    """Returns Fusium's name for the type of an array or of a graph's tensor."""
+    if not hasattr(array, "dtype") or not hasattr(array, "shape"):
+        raise Error(f"'{name}' is a {type(array).__name__}; expected an array")
+    element = str(array.dtype).rpartition(".")[2] if is_torch(array) else getattr(array.dtype, "name", str(array.dtype))
+    for dtype, held_in in ELEMENTS.items():
+        if element in (dtype, held_in):
+            return dtype
+    return element
+
+
 def as_numpy(name: str, array: Any, *, written: bool = False) -> Any:
     """Returns a view of a DLPack array on the CPU. An input that no kernel can read where it lies is copied."""
     if not isinstance(array, np.ndarray):
@@ -51,13 +84,18 @@ def as_numpy(name: str, array: Any, *, written: bool = False) -> Any:
         except (BufferError, RuntimeError) as error:
             message = f"'{name}' must be a PyTorch tensor, or an array that NumPy can view: {error}"
             raise Error(message, "unsupported") from error
-    if array.dtype.kind != "f":
-        raise Error(f"'{name}' has elements of type {array.dtype}; expected float16, float32 or float64")
+    if array.dtype.kind not in "fbiu":
+        raise Error(f"'{name}' has elements of type {array.dtype}; expected floats, integers or booleans")
     if array.flags.aligned and array.dtype.isnative and min(array.strides, default=0) >= 0:
         return array
     if written:
         raise Error(f"'{name}' is reversed, misaligned or byte-swapped; expected an array that can be written in place")
     return array.astype(array.dtype.newbyteorder("="))
+
+
+def all_as_numpy(arrays: Arrays, written: Container[str] = ()) -> Arrays:
+    """Is `as_numpy` for each."""
+    return {name: as_numpy(name, array, written=name in written) for name, array in arrays.items()}
 
 
 def restorer(model: Any) -> Callable[[Any], Any]:

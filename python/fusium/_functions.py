@@ -1,4 +1,4 @@
-"""The operations as functions."""
+"""Linear layers and convolution, as functions."""
 
 from typing import Any
 
@@ -6,47 +6,7 @@ from fusium import _native
 from fusium._arrays import NUMPY, as_numpy, is_torch, restorer
 from fusium._constant import Constant
 from fusium._errors import Error
-from fusium._options import Causal, Geometry, Padding, PerAxis, Post, causal_code, geometry, split_post
-
-
-def sdpa(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    causal: Causal = False,
-    scale: float | None = None,
-    invert_scale: bool = False,
-    return_lse: bool = False,
-    out: Any = None,
-) -> Any:
-    """Computes attention, softmax(scale * q k^T) v.
-
-    Args:
-        q: (..., Hq, Lq, D), in any strides.
-        k: (..., Hkv, Lkv, D). Hkv divides Hq, and the dimensions before it broadcast.
-        v: (..., Hkv, Lkv, Dv).
-        causal: True or "top_left" lets query i see keys 0 to i. With "bottom_right" the last query sees every key.
-        scale: 1 / sqrt(D) by default.
-        invert_scale: Divide by `scale` instead.
-        return_lse: Also return the natural log of each row's sum of exponentials: (..., Hq, Lq), in float32.
-        out: Where to write the result, in its own type and strides.
-
-    Returns:
-        (..., Hq, Lq, Dv), of q's kind and laid out like q; or that and the LSE.
-    """
-    alignment = causal_code(causal)
-    if is_torch(q):
-        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
-        return tensors.sdpa(q, k, v, alignment, scale, invert_scale, return_lse, out)
-
-    inputs = as_numpy("q", q), as_numpy("k", k), as_numpy("v", v)
-    target = None if out is None else as_numpy("out", out, written=True)
-    results = _native.sdpa(NUMPY, *inputs, alignment, scale, invert_scale, return_lse, target)
-    restore = restorer(q)
-    o = restore(results[0]) if out is None else out
-    return (o, restore(results[1])) if return_lse else o
+from fusium._options import Geometry, Padding, PerAxis, Post, geometry, split_post
 
 
 def linear(x: Any, weight: Any, bias: Any = None, *, post: Post = (), out: Any = None) -> Any:

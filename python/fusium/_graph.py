@@ -5,25 +5,46 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusium import _native
-from fusium._arrays import NUMPY, Host, as_numpy, is_torch
+from fusium._arrays import DTYPE_CODES, NUMPY, Arrays, Host, as_numpy, is_torch
+from fusium._attention import Causal, Window, merge_arguments, sdpa_arguments
+from fusium._cache import store_arguments
 from fusium._constant import Constant
 from fusium._errors import Error
 from fusium._native import Tensor
-from fusium._options import Causal, Padding, PerAxis, Post, causal_code, geometry, split_post
+from fusium._options import Padding, PerAxis, Post, geometry, split_post
+from fusium._quantized import Group, Quantized, Request
 
-_DTYPES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3}
 _LAYOUTS = {"contiguous": 0, "bhsd": 0, "channels_first": 0, "bshd": 1, "channels_last": 2}
 
 
 def _describe(dtype: str, shape: Sequence[int], layout: str, strides: Sequence[int] | None) -> _native.TensorDesc:
-    for what, value, known in (("dtype", dtype, _DTYPES), ("layout", layout, _LAYOUTS)):
+    for what, value, known in (("dtype", dtype, DTYPE_CODES), ("layout", layout, _LAYOUTS)):
         if value not in known:
             raise Error(f"{what} is {value!r}; expected one of {', '.join(known)}")
-    return _native.TensorDesc(_DTYPES[dtype], shape, strides, _LAYOUTS[layout])
+    return _native.TensorDesc(DTYPE_CODES[dtype], shape, strides, _LAYOUTS[layout])
 
 
-def _describe_array(array: Any) -> _native.TensorDesc:
-    return _native.TensorDesc.of(array if is_torch(array) else as_numpy("like", array))
+def _describe_array(array: Any, *nibbles: int) -> _native.TensorDesc:
+    return _native.TensorDesc.of(array if is_torch(array) else as_numpy("like", array), *nibbles)
+
+
+def _checked(tensors: Arrays) -> Arrays:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise Error(f"'{name}' is a {type(tensor).__name__}; expected a tensor of the graph")
+    return tensors
+
+
+def _pairs(tensor: Tensor | Quantized, array: Any) -> list[tuple[Tensor, Any]]:
+    """Returns each tensor with its array."""
+    if not isinstance(tensor, Quantized):
+        return [(tensor, array)]
+    if not isinstance(array, Quantized) or array.dtype != tensor.dtype or len(array.parts) != len(tensor.parts):
+        zero_points = "without" if tensor.zero_points is None else "with"
+        raise Error(
+            f"'{tensor.data.name}' is quantized; expected a Quantized of {tensor.dtype}, {zero_points} zero points"
+        )
+    return list(zip(tensor.parts, array.parts, strict=True))
 
 
 def _device_index(device: Any) -> int:
@@ -36,8 +57,8 @@ def _device_index(device: Any) -> int:
 class Plan:
     """A graph compiled for one device and fixed shapes."""
 
-    def __init__(self, plan: _native.Plan, outputs: set[Tensor], constants: list[Constant]) -> None:
-        self._plan, self._outputs = plan, outputs
+    def __init__(self, plan: _native.Plan, constants: list[Constant]) -> None:
+        self._plan = plan
         self._constants = constants  # The plan reads their memory.
 
     @property
@@ -50,18 +71,19 @@ class Plan:
         """The nodes and the engine of each call that the plan makes."""
         return self._plan.steps
 
-    def execute(self, arrays: Mapping[Tensor, Any]) -> None:
+    def execute(self, arrays: Mapping[Any, Any]) -> None:
         """Runs the graph on an array for each input and output, which must have its type, shape and strides."""
         host: Host = NUMPY
         if not arrays:
             raise Error("no array is given; expected one for each input and output")
-        bound = [(tensor, array, tensor in self._outputs) for tensor, array in arrays.items()]
+        bound = [pair for tensor, array in arrays.items() for pair in _pairs(tensor, array)]
+        writes = self._plan.writes
         if is_torch(bound[0][1]):
             import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
 
-            host = tensors.host_for([(tensor.name, array, written) for tensor, array, written in bound])
+            host = tensors.host_for([(tensor.name, array, writes(tensor)) for tensor, array in bound])
         else:
-            bound = [(tensor, as_numpy(tensor.name, a, written=written), written) for tensor, a, written in bound]
+            bound = [(tensor, as_numpy(tensor.name, array, written=writes(tensor))) for tensor, array in bound]
         self._plan.execute(host, bound)
 
 
@@ -70,7 +92,6 @@ class Graph:
 
     def __init__(self) -> None:
         self._graph = _native.Graph()
-        self._outputs: set[Tensor] = set()
         self._constants: list[Constant] = []
 
     def input(
@@ -88,6 +109,12 @@ class Graph:
             name, _describe(dtype, shape, layout, strides) if like is None else _describe_array(like)
         )
 
+    def quantized_input(self, name: str, like: Quantized) -> Quantized:
+        """Adds inputs for a cache's data, scales and zero points. `execute` takes the result as one key."""
+        arrays, nibbles = like.arguments(name)
+        parts = [self._graph.input(key, _describe_array(array, *nibbles.get(key, ()))) for key, array in arrays.items()]
+        return Quantized(parts[0], parts[1], parts[2] if len(parts) > 2 else None, like.dtype, like.group)
+
     def constant(self, name: str, weight: Constant) -> Tensor:
         """Adds a tensor whose data the plan holds."""
         self._constants.append(weight)
@@ -96,16 +123,59 @@ class Graph:
     def sdpa(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | Quantized,
+        v: Tensor | Quantized,
         *,
+        mask: Tensor | None = None,
         causal: Causal = False,
-        scale: float | None = None,
+        scale: float | Tensor | None = None,
         invert_scale: bool = False,
+        window: Window | None = None,
+        softcap: float | None = None,
+        alibi: Tensor | None = None,
+        sinks: Tensor | None = None,
+        q_lengths: Tensor | None = None,
+        kv_lengths: Tensor | None = None,
+        q_offsets: Tensor | None = None,
+        kv_offsets: Tensor | None = None,
+        page_table: Tensor | None = None,
         name: str = "",
     ) -> tuple[Tensor, Tensor]:
         """Returns the output and the LSE."""
-        return self._graph.sdpa(q, k, v, causal_code(causal), scale, invert_scale, name)
+        optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
+        tensors, _, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap)
+        return self._graph.sdpa(_checked(tensors), settings, name)
+
+    def merge(self, outputs: Sequence[Tensor], lses: Sequence[Tensor], *, name: str = "") -> tuple[Tensor, Tensor]:
+        """Returns the output and the LSE of attention over all of the parts' keys."""
+        o, lse = self._graph.merge(list(_checked(merge_arguments(outputs, lses)).values()), name)
+        return o, lse
+
+    def store(
+        self,
+        cache: Tensor | Quantized,
+        new: Tensor,
+        positions: Tensor,
+        page_table: Tensor | None = None,
+        *,
+        name: str = "",
+    ) -> None:
+        """Writes into an input, or a view of one. Later nodes see what it wrote, and earlier ones do not."""
+        self._graph.store(_checked(store_arguments(cache, new, positions, page_table)[0]), name)
+
+    def quantize(
+        self,
+        x: Tensor,
+        dtype: str,
+        group: Group = "token",
+        *,
+        scale_dtype: str | None = None,
+        zero_points: bool | str | None = None,
+        name: str = "",
+    ) -> Quantized:
+        """Returns a Quantized of tensors, for `sdpa` or `output`."""
+        request = Request.of(x, dtype, group, scale_dtype, zero_points)
+        return request.result(self._graph.quantize(_checked({"x": x})["x"], request.format, name))
 
     def linear(
         self,
@@ -160,10 +230,15 @@ class Graph:
         """Returns a view of a range of one dimension."""
         return self._graph.slice(x, dimension, begin, end, step)
 
-    def output(self, tensor: Tensor, *, like: Any = None) -> None:
+    def output(self, tensor: Tensor | Quantized, *, like: Any = None) -> None:
         """Marks a result as one that `execute` writes: as it was inferred, or in the type and strides of an array."""
-        self._graph.output(tensor, None if like is None else _describe_array(like))
-        self._outputs.add(tensor)
+        if not isinstance(tensor, Quantized):
+            self._graph.output(tensor, None if like is None else _describe_array(like))
+            return
+        if like is not None:
+            raise Error("`like` is given for a quantized output; expected none, since it is contiguous")
+        for part in tensor.parts:
+            self._graph.output(part, None)
 
     def explain(
         self, device: Any = "cpu", *, engine: str = "", prefer: Sequence[str] = (), disable: Sequence[str] = ()
@@ -182,4 +257,4 @@ class Graph:
     ) -> Plan:
         """Fuses, chooses engines and compiles."""
         plan = self._graph.build(_device_index(device), threads, engine, prefer, disable)
-        return Plan(plan, set(self._outputs), list(self._constants))
+        return Plan(plan, list(self._constants))

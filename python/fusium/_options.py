@@ -3,11 +3,10 @@
 import operator
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 from fusium._errors import Error
 
-Causal = bool | Literal["top_left", "bottom_right"]
 PerAxis = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]]
 Post = Iterable[str | Sequence[Any]]
@@ -17,15 +16,7 @@ PostOps = list[tuple[str, float | None, float | None]]
 Geometry = tuple[list[int], list[int], list[int], list[int], list[int], int, bool]
 """Stride, padding before and after, dilation, output padding, groups, and whether the convolution is transposed."""
 
-_CAUSAL = {False: 0, True: 1, "top_left": 1, "bottom_right": 2}
 BINARY = frozenset(("add", "sub", "mul", "div", "min", "max"))
-
-
-def causal_code(causal: Causal) -> int:
-    """Returns the value of the C++ enumeration."""
-    if causal not in _CAUSAL:
-        raise Error(f"causal is {causal!r}; expected False, True, 'top_left' or 'bottom_right'")
-    return _CAUSAL[causal]
 
 
 def split_post(post: Post) -> tuple[PostOps, list[Any]]:

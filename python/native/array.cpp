@@ -24,8 +24,13 @@ DType to_dtype(std::string_view name, DLDataType type) {
   if (type.code == kDLFloat && type.bits == 16) return DType::f16;
   if (type.code == kDLFloat && type.bits == 32) return DType::f32;
   if (type.code == kDLFloat && type.bits == 64) return DType::f64;
+  if (type.code == kDLBool && type.bits == 8) return DType::boolean;
+  if (type.code == kDLUInt && type.bits == 8) return DType::u8;
+  if (type.code == kDLInt && type.bits == 8) return DType::s8;
+  if (type.code == kDLInt && type.bits == 32) return DType::s32;
+  if (type.code == kDLInt && type.bits == 64) return DType::s64;
   constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  invalid("'{}' has elements of type {}{}; expected f16, bf16, f32 or f64", name,
+  invalid("'{}' has elements of type {}{}; expected a float of 16 to 64 bits, bool, uint8, int8, int32 or int64", name,
           type.code < kinds.size() ? kinds[type.code] : "float", type.bits);
 }
 
@@ -61,6 +66,19 @@ void Array::describe(std::string_view name, const DLTensor& tensor) {
   desc_ = TensorDesc(to_dtype(name, tensor.dtype), Dims(std::span<const i64>(tensor.shape, rank)));
   if (tensor.strides != nullptr) desc_.strides = std::span<const i64>(tensor.strides, rank);
   desc_.alignment = alignment_after(TensorDesc::default_alignment, reinterpret_cast<std::intptr_t>(data_));
+}
+
+void Array::split_bytes(std::string_view name, DType dtype, i64 columns) {
+  const i64 bytes = ceil_div(columns, 2);
+  if (desc_.dtype != DType::u8 || desc_.rank() == 0 || desc_.shape[-1] != bytes ||
+      (bytes > 1 && desc_.strides[-1] != 1 && desc_.elements() > 0)) {
+    invalid("'{}' is {} {} with strides {}; expected contiguous rows of {} uint8, for {} columns of {}", name,
+            to_string(desc_.dtype), to_string(desc_.shape), to_string(desc_.strides), bytes, columns, to_string(dtype));
+  }
+  desc_.dtype = dtype;
+  for (int d = 0; d < desc_.rank(); ++d) desc_.strides[d] *= 2;
+  desc_.shape[-1] = columns;
+  desc_.strides[-1] = 1;
 }
 
 Device Array::device(int threads) const {

@@ -15,6 +15,9 @@ class Array {
   /// `name` is for errors. The object must outlive this.
   Array(std::string_view name, nb::handle object);
 
+  /// Sees an array of bytes as one of a 4-bit type, with this many columns.
+  void split_bytes(std::string_view name, DType dtype, std::int64_t columns);
+
   [[nodiscard]] const TensorDesc& desc() const { return desc_; }
   [[nodiscard]] void* data() const { return data_; }
   [[nodiscard]] bool writable() const { return writable_; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -29,6 +30,26 @@ Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const s
                     const PostSpec& post, std::span<const Tensor> others, const std::optional<Geometry>& geometry,
                     bool tf32, const std::string& name);
 
+/// A node's tensors, by the names of Python's arguments. Quantized ones add "<name>.scales" and "<name>.zero_points".
+using NamedTensors = std::map<std::string, Tensor>;
+
+/// fusium._attention.Settings: causal, scale, invert_scale, the window's two sides, and softcap.
+using AttentionSpec = std::tuple<int, std::optional<double>, bool, std::optional<std::int64_t>,
+                                 std::optional<std::int64_t>, std::optional<double>>;
+
+/// fusium._quantized.Format: the data's type, a Per or else the columns of a group, and the scales' and zero points'
+/// types.
+using QuantizeSpec = std::tuple<int, std::optional<int>, std::int64_t, int, std::optional<int>>;
+
+std::tuple<Tensor, Tensor> add_sdpa(Graph& graph, const NamedTensors& tensors, const AttentionSpec& spec,
+                                    const std::string& name);
+void add_store(Graph& graph, const NamedTensors& tensors, const std::string& name);
+/// Returns the data, the scales and any zero points.
+std::vector<Tensor> add_quantize(Graph& graph, const Tensor& x, const QuantizeSpec& spec, const std::string& name);
+/// `parts` has each one's output and LSE in turn, and so has the result.
+std::vector<Tensor> add_merge(Graph& graph, std::span<const Tensor> parts, const std::string& name);
+
+void bind_attention(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_graph(nb::module_& module);
 

@@ -1,7 +1,9 @@
 #include "call.hpp"
 
+#include <algorithm>
 #include <utility>
 
+#include "bindings.hpp"
 #include "core/fail.hpp"
 #include "core/portable/prelude.hpp"
 
@@ -12,6 +14,15 @@ nb::object to_tuple(const Dims& dims) {
   nb::object tuple = nb::steal(PyTuple_New(dims.size()));
   for (int i = 0; i < dims.size(); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, PyLong_FromLong(dims[i]));
   return tuple;
+}
+
+/// 4-bit elements are kept in arrays of bytes.
+TensorDesc as_allocated(TensorDesc desc) {
+  if (bits_of(desc.dtype) != 4) return desc;
+  desc.dtype = DType::u8;
+  desc.shape[-1] = ceil_div(desc.shape[-1], 2);
+  for (int d = 0; d + 1 < desc.rank(); ++d) desc.strides[d] /= 2;
+  return desc;
 }
 
 /// The arguments of Host.empty.
@@ -82,8 +93,38 @@ Call::Call(std::string_view function, nb::handle host) : host_(host) {
   arguments_.reserve(4);
 }
 
-void Call::input(std::string_view name, nb::handle object) {
-  const Array& array = arguments_.emplace_back(Argument{name, object, Array(name, object)}).array;
+void Call::input(std::string_view name, nb::handle object) { add({name, object, Array(name, object)}); }
+
+void Call::inputs(const nb::dict& arrays, const nb::dict& nibbles) {
+  for (const auto [key, object] : arrays) {
+    const auto name = nb::cast<std::string_view>(key);
+    Argument argument{name, object, Array(name, object)};
+    if (nibbles.size() > 0 && nibbles.contains(key)) {
+      const auto [dtype, columns] = nb::cast<std::tuple<int, i64>>(nibbles[key]);
+      argument.array.split_bytes(name, static_cast<DType>(dtype), columns);
+    }
+    key_.append(name).push_back(' ');
+    add(argument);
+  }
+}
+
+std::optional<i64> Call::drop_if_columns_of(std::string_view part, std::string_view whole) {
+  const auto narrow = std::ranges::find(arguments_, part, &Argument::name);
+  const Array& wide = std::ranges::find(arguments_, whole, &Argument::name)->array;
+  TensorDesc desc = narrow->array.desc();
+  std::optional<i64> columns;
+  if (narrow->array.data() == wide.data() && is_floating(desc.dtype) && desc.rank() > 1 &&
+      desc.rank() == wide.desc().rank() && desc.elements() > 0) {
+    const i64 own = std::exchange(desc.shape[-1], wide.desc().shape[-1]);
+    if (desc == wide.desc() && own <= desc.shape[-1]) columns = own;
+  }
+  option(columns);
+  if (columns) arguments_.erase(narrow);
+  return columns;
+}
+
+void Call::add(const Argument& argument) {
+  const auto& [name, object, array] = arguments_.emplace_back(argument);
   if (const Argument& first = arguments_.front(); array.device() != first.array.device()) {
     invalid("'{}' is on {}; expected {}, where '{}' is", name, array.device().name(), first.array.device().name(),
             first.name);
@@ -109,9 +150,7 @@ void Call::weight(nb::handle object) {
 void Call::output(nb::handle out) {
   has_output_ = !out.is_none();
   option(has_output_);
-  if (!has_output_) return;
-  input("out", out);
-  if (!arguments_.back().array.writable()) invalid("'out' is read-only");
+  if (has_output_) input("out", out);
 }
 
 std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const Device& device) const {
@@ -126,7 +165,7 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
   for (const Tensor& result : define(graph, tensors)) {
     const bool given = tensors.size() < arguments_.size();
     graph.output(result, given ? arguments_.back().array.desc() : result.desc());
-    if (!given) results.emplace_back(result.desc());
+    if (!given) results.emplace_back(as_allocated(result.desc()));
     tensors.push_back(result);
   }
 
@@ -162,7 +201,11 @@ nb::object Call::run(const Define& define) {
   std::vector<Binding> bindings;
   bindings.reserve(prepared->tensors.size());
   const auto bind = [&](void* data) { bindings.push_back({prepared->tensors[bindings.size()], data}); };
-  for (const Argument& argument : arguments_) bind(argument.array.data());
+  for (const Argument& argument : arguments_) {
+    if (!argument.array.writable() && prepared->plan.writes(prepared->tensors[bindings.size()]))
+      invalid("'{}' is read-only", argument.name);
+    bind(argument.array.data());
+  }
   if (has_output_) results.append(arguments_.back().object);
   for (const Allocation& allocation : prepared->results) {
     const nb::object result = allocation.make(host_, first.object);

@@ -2,8 +2,10 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <type_traits>
 #include <unordered_map>
 #include <vector>
@@ -43,6 +45,10 @@ class Call {
 
   /// The first input decides the device. `name` must outlive the call.
   void input(std::string_view name, nb::handle object);
+  /// Inputs by name. `nibbles` has the type and the columns of those whose bytes hold 4-bit elements.
+  void inputs(const nb::dict& arrays, const nb::dict& nibbles);
+  /// If the floating input `part` is the first columns of the input `whole`, forgets it and returns how many.
+  std::optional<std::int64_t> drop_if_columns_of(std::string_view part, std::string_view whole);
   /// An input that may be a ConstantArray. A call has at most one.
   void weight(nb::handle object);
   /// After the inputs: where the first result goes, unless it is None.
@@ -53,6 +59,15 @@ class Call {
     requires std::is_scalar_v<T>
   void option(T value) {
     key_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
+  template <class T>
+  void option(const std::optional<T>& value) {
+    option(value.has_value());
+    if (value) option(*value);
+  }
+  template <class... Ts>
+  void option(const std::tuple<Ts...>& values) {
+    std::apply([&](const auto&... value) { (option(value), ...); }, values);
   }
 
   /// Returns a list of the results, and last the name of the engine that ran the last step ("none" if there was none).
@@ -65,6 +80,7 @@ class Call {
     Array array;
   };
 
+  void add(const Argument& argument);
   [[nodiscard]] std::shared_ptr<const PreparedCall> prepare(const Define& define, const Device& device) const;
 
   nb::handle host_;

@@ -1,28 +1,9 @@
-// The operations as functions on arrays.
+// Linear layers and convolution as functions on arrays.
 #include "bindings.hpp"
 #include "call.hpp"
 
 namespace fusium::python {
 namespace {
-
-nb::object sdpa(nb::handle host, nb::handle q, nb::handle k, nb::handle v, int causal, std::optional<double> scale,
-                bool invert_scale, bool return_lse, nb::handle out) {
-  Call call("sdpa", host);
-  call.option(causal);
-  call.option(scale.has_value());
-  call.option(scale.value_or(0));
-  call.option(invert_scale);
-  call.option(return_lse);
-  call.input("q", q);
-  call.input("k", k);
-  call.input("v", v);
-  call.output(out);
-  return call.run([&](Graph& graph, std::span<const Tensor> in) {
-    const auto [o, lse] = graph.sdpa(
-        in[0], in[1], in[2], {.causal = static_cast<Causal>(causal), .scale = scale, .invert_scale = invert_scale});
-    return return_lse ? std::vector{o, lse} : std::vector{o};
-  });
-}
 
 nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle bias, const PostSpec& post,
                     const nb::list& others, const std::optional<Geometry>& geometry, bool tf32, nb::handle out) {
@@ -32,10 +13,8 @@ nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle
   call.option(post.size());
   for (const auto& [name, a, b] : post) {
     call.option(op_named(name));
-    for (const auto& parameter : {a, b}) {
-      call.option(parameter.has_value());
-      call.option(parameter.value_or(0));
-    }
+    call.option(a);
+    call.option(b);
   }
   if (geometry) {
     const auto& [stride, before, after, dilation, extra, groups, transposed] = *geometry;
@@ -61,7 +40,6 @@ nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle
 
 void bind_functions(nb::module_& module) {
   const auto any = [] { return nb::arg().none(); };
-  module.def("sdpa", sdpa, any(), any(), any(), any(), nb::arg(), any(), nb::arg(), nb::arg(), any());
   module.def("weighted", weighted, any(), any(), any(), any(), nb::arg(), nb::arg(), any(), nb::arg(), any());
   nb::class_<ConstantArray>(module, "Constant")
       .def(nb::init<nb::handle>())

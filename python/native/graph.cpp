@@ -19,15 +19,15 @@ TensorDesc describe(int dtype, const Sizes& shape, const std::optional<Sizes>& s
 /// A negative index is the CPU.
 Device device_at(int index, int threads) { return index < 0 ? Device::cpu({.threads = threads}) : Device::cuda(index); }
 
-/// Takes each tensor with its array and whether it is an output.
-void execute_on_arrays(const Plan& plan, nb::handle host,
-                       const std::vector<std::tuple<Tensor, nb::handle, bool>>& arrays) {
+void execute_on_arrays(const Plan& plan, nb::handle host, const std::vector<std::tuple<Tensor, nb::handle>>& arrays) {
   std::vector<Binding> bindings;
   Stream stream = nullptr;
-  for (const auto& [tensor, object, written] : arrays) {
-    const Array array(tensor.name(), object);
-    const TensorDesc& given = array.desc();
+  for (const auto& [tensor, object] : arrays) {
     const TensorDesc& wanted = tensor.desc();
+    Array array(tensor.name(), object);
+    if (bits_of(wanted.dtype) == 4 && wanted.rank() > 0)
+      array.split_bytes(tensor.name(), wanted.dtype, wanted.shape[-1]);
+    const TensorDesc& given = array.desc();
     bool same = given.dtype == wanted.dtype && given.shape == wanted.shape;
     for (int d = 0; same && d < given.rank(); ++d)
       same = given.strides[d] == wanted.strides[d] || given.shape[d] == 1 || given.elements() == 0;
@@ -36,7 +36,7 @@ void execute_on_arrays(const Plan& plan, nb::handle host,
               to_string(given.shape), to_string(given.strides), to_string(wanted.dtype), to_string(wanted.shape),
               to_string(wanted.strides));
     }
-    if (written && !array.writable()) invalid("'{}' is read-only", tensor.name());
+    if (!array.writable() && plan.writes(tensor)) invalid("'{}' is read-only", tensor.name());
     bindings.push_back({tensor, array.data()});
     bindings.back().memory.device = array.device();
     stream = array.stream();
@@ -83,7 +83,12 @@ void bind_graph(nb::module_& module) {
             new (self) TensorDesc(describe(dtype, shape, strides, layout));
           },
           arg, arg, any(), arg)
-      .def_static("of", [](nb::handle array) { return Array("like", array).desc(); });
+      .def_static("of", [](nb::handle object) { return Array("like", object).desc(); })
+      .def_static("of", [](nb::handle object, int dtype, std::int64_t columns) {
+        Array array("like", object);
+        array.split_bytes("like", static_cast<DType>(dtype), columns);
+        return array.desc();
+      });
 
   nb::class_<Tensor>(module, "Tensor")
       .def_prop_ro("name", &Tensor::name)
@@ -99,6 +104,7 @@ void bind_graph(nb::module_& module) {
                      for (const StepInfo& step : self.steps()) steps.emplace_back(step.node, step.engine);
                      return steps;
                    })
+      .def("writes", &Plan::writes)
       .def("execute", execute_on_arrays);
 
   nb::class_<Graph>(module, "Graph")
@@ -106,18 +112,11 @@ void bind_graph(nb::module_& module) {
       .def("input", &Graph::input)
       .def("constant", [](Graph& self, std::string name,
                           const ConstantArray& weight) { return self.constant(std::move(name), weight.constant); })
-      .def(
-          "sdpa",
-          [](Graph& self, const Tensor& q, const Tensor& k, const Tensor& v, int causal, std::optional<double> scale,
-             bool invert, std::string name) {
-            const auto [o, lse] = self.sdpa(q, k, v,
-                                            {.causal = static_cast<Causal>(causal),
-                                             .scale = scale,
-                                             .invert_scale = invert,
-                                             .name = std::move(name)});
-            return std::tuple(o, lse);
-          },
-          arg, arg, arg, arg, any(), arg, arg)
+      .def("sdpa", add_sdpa)
+      .def("store", add_store)
+      .def("quantize", add_quantize)
+      .def("merge", [](Graph& self, const std::vector<Tensor>& parts,
+                       const std::string& name) { return add_merge(self, parts, name); })
       .def(
           "weighted",
           [](Graph& self, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,

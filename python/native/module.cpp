@@ -44,6 +44,7 @@ nb::object choose_engines(std::string engine, std::vector<std::string> prefer, s
 NB_MODULE(_native, module) {
   using namespace fusium::python;
   nb::register_exception_translator(translate_error);
+  bind_attention(module);
   bind_functions(module);
   bind_graph(module);
   module.def("devices", list_devices);

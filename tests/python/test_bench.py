@@ -5,6 +5,7 @@ import pytest
 
 import fusium
 from fusium.__main__ import main
+from fusium.bench import _runner, _timing
 
 WORKLOADS = Path(__file__).parents[2] / "bench" / "workloads"
 
@@ -17,6 +18,53 @@ def test_times_a_case_beside_its_peers(device, tmp_path, capsys):
     assert case["microseconds"].keys() == {"fusium", "pytorch"}
     assert "small-f32" in capsys.readouterr().out
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+SMALL = {"op": "sdpa", "dtype": "f16", "layout": "bshd", "backward": False, "mask": "none", "batch": 3}
+SMALL |= {"heads": 4, "kv_heads": 2, "q_len": 64, "kv_len": 64, "head_dim": 64, "v_dim": 64}
+
+
+@pytest.fixture
+def bench(device, tmp_path, monkeypatch):
+    """Runs changed copies of a small case, and returns their records."""
+    monkeypatch.setattr(_timing, "_ROUNDS", 1)
+    monkeypatch.setattr(_timing, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(_timing, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(_runner, "input_sets", lambda *_: 1)
+
+    def run(changes, *peers):
+        cases, record = tmp_path / "cases.jsonl", tmp_path / "times.json"
+        cases.write_text("\n".join(json.dumps(SMALL | {"name": str(change)} | change) for change in changes))
+        assert main(["bench", str(cases), "--device", device, "--json", str(record), "--peers", *peers]) == 0
+        return json.loads(record.read_text())["cases"]
+
+    return run
+
+
+def test_masked_and_quantized_cases_agree_with_their_peers(bench):
+    changes = [{"mask": mask, "documents": 3, "window": 9} for mask in ("padding", "documents", "window", "bias")]
+    changes += [{"mask": "causal_bottom_right", "q_len": 4}, {"kv_dtype": "u4", "group": 32, "q_len": 1}]
+    for case in bench(changes, "pytorch", "bmm", "bmm-folded"):
+        assert case["microseconds"].keys() == {"fusium", "pytorch", "bmm", "bmm-folded"}, case
+
+
+def test_an_option_is_timed_beside_its_baseline(bench, capsys):
+    options = [
+        {"v_in_k": True, "v_dim": 32},
+        {
+            "page_size": 16,
+            "lengths": "spread",
+            "q_len": 2,
+            "mask": "causal_bottom_right",
+            "kv_dtype": "u4",
+            "group": 32,
+        },
+        {"packed": True, "lengths": "spread", "mask": "causal"},
+        {"lengths": "spread", "sliding": 5, "mask": "causal", "softcap": 2, "sinks": True},
+    ]
+    for case in bench([option | {"baseline": {key: SMALL.get(key) for key in option}} for option in options]):
+        assert case["microseconds"].keys() == {"fusium", "baseline"}, case
+    assert capsys.readouterr().out.count("%") == len(options)
 
 
 def test_a_wrong_result_gets_no_time(monkeypatch, capsys):

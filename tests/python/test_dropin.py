@@ -28,6 +28,30 @@ def test_serves_attention(device, mode):
     assert fusium.torch.stats().served == {("sdpa", "simd" if device == "cpu" else "sm80"): 1}
 
 
+@pytest.mark.parametrize("shape", [(30, 30), (2, 1, 1, 30), (4, 30, 30), (2, 1, 30, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.bfloat16], ids=str)
+def test_serves_masks(device, shape, dtype):
+    q, k, v = (tensor.bfloat16() for tensor in qkv(device))
+    numbers = torch.randn(shape, device=device)
+    mask = numbers > 0 if dtype == torch.bool else numbers.masked_fill(numbers < 0, -torch.inf).to(dtype)
+    with fusium.torch.enabled(strict=True):
+        o = sdpa(q, k, v, mask)
+    assert_accurate(o, attention, q, k, v, mask=mask)
+    assert served() == 1
+
+
+def test_hidden_rows_and_rows_at_the_lowest_value_match_pytorch(device):
+    q, k, v = qkv(device)
+    mask = torch.zeros(30, 30, device=device)
+    mask[:, 20:] = mask[1] = torch.finfo(mask.dtype).min
+    mask[0] = -torch.inf
+    with fusium.torch.enabled(strict=True):
+        o = sdpa(q, k, v, mask)
+    torch.testing.assert_close(o.cpu(), sdpa(q.cpu(), k.cpu(), v.cpu(), mask.cpu()))
+    torch.testing.assert_close(o[:, :, 1], v.mean(2))
+    assert (served(), o[:, :, 0].any()) == (1, False)
+
+
 def test_serves_under_autocast(device):
     q, k, v = qkv(device)
     with fusium.torch.enabled(strict=True), torch.autocast(device, torch.bfloat16):
@@ -72,7 +96,8 @@ def with_backend(q, k, v):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda q, k, v: sdpa(q, k, v, torch.ones(30, 30)), "attn_mask"),
+        (lambda q, k, v: sdpa(q, k, v, torch.ones(30, 30), is_causal=True), "beside is_causal"),
+        (lambda q, k, v: sdpa(q, k, v, torch.ones(30, 30, requires_grad=True)), "gradient"),
         (lambda q, k, v: sdpa(q.double(), k.double(), v.double()), "attention"),
         (lambda q, k, v: sdpa(torch._neg_view(q), k, v), "not plain memory"),
         (with_gradient, "gradient"),
@@ -115,6 +140,9 @@ def test_transforms_and_nested_tensors_still_work():
     "call",
     [
         lambda: sdpa(*qkv(kv_heads=2)),
+        lambda: sdpa(*qkv(), torch.ones(30, 30).half()),
+        lambda: sdpa(*qkv(), torch.ones(30, 31)),
+        lambda: sdpa(*qkv(), torch.ones(1, 2, 4, 30, 30)),
         lambda: sdpa(*qkv(kv_heads=3), enable_gqa=True),
         lambda: sdpa(*qkv()[:2], torch.ones(2, 4, 30, 16).half()),
     ],

@@ -6,18 +6,11 @@ import sys
 import numpy as np
 import pytest
 import torch
-from formulas import DTYPES, assert_accurate, attention, scores
+from formulas import DTYPES, assert_accurate, attention, qkv, scores
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusium
-
-
-def qkv(device="cpu", dtype=torch.float32, *, heads=4, kv_heads=2, q_len=50, kv_len=70, size=64):
-    def tensor(count, length):
-        return torch.randn(2, length, count, size, device=device, dtype=dtype).transpose(1, 2)
-
-    return 3 * tensor(heads, q_len), tensor(kv_heads, kv_len), tensor(kv_heads, kv_len)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -113,7 +106,8 @@ def test_empty_inputs(device):
     ("change", "code", "message"),
     [
         (lambda q, k, v: {"k": k[..., :3]}, "invalid_argument", "'k' has head size 3; expected 64"),
-        (lambda q, k, v: {"k": k.int()}, "invalid_argument", "'k' has elements of type int32"),
+        (lambda q, k, v: {"k": k.short()}, "invalid_argument", "'k' has elements of type int16"),
+        (lambda q, k, v: {"k": k.int()}, "invalid_argument", "'k' is s32; expected f32"),
         (lambda q, k, v: {"v": v.numpy()}, "invalid_argument", "'v' is a ndarray"),
         (lambda q, k, v: {"q": [1.0]}, "invalid_argument", "'q' is a list"),
         (lambda q, k, v: {"causal": "left"}, "invalid_argument", "causal is 'left'"),

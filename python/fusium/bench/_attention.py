@@ -1,120 +1,141 @@
-"""Attention's cases."""
+"""Attention's cases. bench/workloads/README.md describes their fields."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch import Tensor
 
 import fusium
 from fusium._errors import Error
-from fusium.bench import _outside
+from fusium._quantized import Quantized, Request
+from fusium.bench._attention_masks import Masking
+from fusium.bench._attention_peers import AttentionPeers
 from fusium.bench._workloads import DTYPES, Call, Case, Contender, Inputs, error_and_limit
 
 _SAMPLED_ROWS = 1024
+_OPTIONS = ("v_in_k", "page_size", "packed", "lengths", "sliding", "softcap", "sinks")
+"""The fields that only Fusium is given."""
+
+
+def _starts(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+
+
+def _packed(tensor: Tensor, lengths: Tensor) -> Tensor:
+    """Returns (B, H, L, D) as (H, tokens, D), with the heads of a token side by side."""
+    used = torch.arange(tensor.shape[2], device=tensor.device) < lengths[:, None]
+    return tensor.transpose(1, 2)[used].transpose(0, 1)
+
+
+def _each_part(cache: Any, change: Any) -> Any:
+    if not isinstance(cache, Quantized):
+        return change(cache)
+    parts = dict(zip(("data", "scales", "zero_points"), map(change, cache.parts), strict=False))
+    return dataclasses.replace(cache, **parts)
 
 
 class Attention:
-    """A Benchmark."""
+    """A Benchmark. Its inputs are q, k and v, and then the parts of any quantized k and v, which those two equal."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        if case["backward"] or "kv_dtype" in case.fields:
-            raise Error("Fusium has neither attention's backward pass nor quantized keys", "unsupported")
+        if case["backward"]:
+            raise Error("Fusium does not have attention's backward pass", "unsupported")
         self.case, self.device = case, device
         self.dtype = case.choice("dtype", DTYPES)
         self.bshd = case.choice("layout", {"bhsd": False, "bshd": True})
-        self.causal = case.choice("mask", {"none": False, "causal": "top_left", "causal_bottom_right": "bottom_right"})
-        self.group = case["heads"] // case["kv_heads"]
-        self.diagonal = {False: case["kv_len"], "top_left": 0}.get(self.causal, case["kv_len"] - case["q_len"])
+        self.masking = Masking(case, self.dtype, device)
+        self.sinks = torch.randn(case["heads"], device=device) + 3 if case.get("sinks") else None
+        if case.get("page_size") and case["kv_len"] % case["page_size"] != 0:
+            raise Error(f"case {case.name!r} has page_size {case['page_size']}; expected a divisor of kv_len")
 
     def make_inputs(self) -> Inputs:
-        def tensor(heads: str, length: str, size: str) -> torch.Tensor:
+        def tensor(heads: str, length: str, size: str) -> Tensor:
             middle = (length, heads) if self.bshd else (heads, length)
             shape = [self.case[field] for field in ("batch", *middle, size)]
             values = torch.randn(shape, dtype=self.dtype, device=self.device)
             return values.transpose(1, 2) if self.bshd else values
 
-        q = tensor("heads", "q_len", "head_dim")
-        return q, tensor("kv_heads", "kv_len", "head_dim"), tensor("kv_heads", "kv_len", "v_dim")
+        q, k = tensor("heads", "q_len", "head_dim"), tensor("kv_heads", "kv_len", "head_dim")
+        v = k[..., : self.case["v_dim"]] if self.case.get("v_in_k") else tensor("kv_heads", "kv_len", "v_dim")
+        parts: list[Tensor] = []
+        for cache in (k, v) if self.case.get("kv_dtype") else ():
+            quantized = fusium.quantize(cache, self.case["kv_dtype"], self.case["group"])
+            cache.copy_(quantized.dequantize())
+            parts += quantized.parts
+        return q, k, v, *parts
 
     def fusium(self, inputs: Inputs) -> Call:
-        return functools.partial(fusium.sdpa, *inputs, causal=self.causal)
+        case, masking = self.case, self.masking
+        q, (k, v) = inputs[0], self._caches(inputs)
+        options = {"mask": masking.dense, "causal": masking.causal, "softcap": case.get("softcap"), "sinks": self.sinks}
+        if masking.sliding:
+            options["window"] = (masking.sliding - 1, 0)
+        if case.get("packed"):
+            q = _packed(q, masking.q_lengths)
+            k, v = (_each_part(cache, lambda part: _packed(part, masking.kv_lengths)) for cache in (k, v))
+            options |= {"q_offsets": _starts(masking.q_lengths), "kv_offsets": _starts(masking.kv_lengths)}
+        elif case.get("lengths"):
+            options["kv_lengths"] = masking.kv_lengths
+            options["q_lengths"] = masking.q_lengths if masking.q_lengths is masking.kv_lengths else None
+        if case.get("page_size"):
+            order = torch.randperm(case["batch"] * case["kv_len"] // case["page_size"], device=self.device)
+            k, v = (_each_part(cache, lambda part: self._pool(part, order)) for cache in (k, v))
+            options["page_table"] = order.argsort().view(case["batch"], -1).int()
+        if case.get("v_in_k"):
+            v = k[..., : case["v_dim"]]
+        return functools.partial(fusium.sdpa, q, k, v, **options)
 
     def peers(self) -> dict[str, Contender]:
-        if self.device.type == "cpu":
-            return {"pytorch": self._pytorch, "onnxruntime": self._onnxruntime, "openvino": self._openvino}
-        return {
-            "pytorch": self._pytorch,
-            "cudnn": functools.partial(self._backend, SDPBackend.CUDNN_ATTENTION),
-            "flash": functools.partial(self._backend, SDPBackend.FLASH_ATTENTION),
-            "efficient": lambda inputs: self._backend(SDPBackend.EFFICIENT_ATTENTION, self._repeated(inputs)),
-            "flex": self._flex,
-        }
+        alone = self.case.get("baseline") or any(self.case.get(option) for option in _OPTIONS)
+        return {} if alone else AttentionPeers(self.masking).contenders()
 
-    def error(self, inputs: Inputs, output: torch.Tensor) -> tuple[float, float]:
-        q, k, v = (tensor[-1, -1] for tensor in inputs)
-        rows = torch.arange(len(q), device=self.device)[:: -(-len(q) // _SAMPLED_ROWS)]
-        hidden = torch.arange(len(k), device=self.device) > rows[:, None] + self.diagonal
+    def error(self, inputs: Inputs, output: Tensor) -> tuple[float, float]:
+        """Samples the heads of the last KV head, in the first and the last batch entry."""
+        group = self.case["heads"] // self.case["kv_heads"]
+        heads = slice(-min(group, -(-_SAMPLED_ROWS // self.case["q_len"])), None)
+        samples = []
+        for batch in {0, self.case["batch"] - 1}:
+            length = int(self.masking.q_lengths[batch])
+            rows = torch.arange(length, device=self.device)[:: -(-length // _SAMPLED_ROWS)]
+            start = _starts(self.masking.q_lengths)[batch]
+            result = output[heads, rows + start] if self.case.get("packed") else output[batch, heads, rows]
+            formulas = (self._formula(inputs, batch, heads, rows, dtype) for dtype in (self.dtype, torch.float64))
+            samples.append([tensor.flatten() for tensor in (result, *formulas)])
+        return error_and_limit(*map(torch.cat, zip(*samples, strict=True)))
 
-        def formula(dtype: torch.dtype) -> torch.Tensor:
-            scores = (q[rows].to(dtype) @ k.to(dtype).T * q.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf)
-            result: torch.Tensor = scores.softmax(-1).nan_to_num() @ v.to(dtype)
-            return result
+    def _formula(self, inputs: Inputs, batch: int, heads: slice, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        def last_head(cache: Any) -> Tensor:
+            own = _each_part(cache, lambda part: part[batch % len(part), -1])
+            values: Tensor = own.dequantize() if isinstance(own, Quantized) else own
+            return values.to(dtype)
 
-        return error_and_limit(output[-1, -1, rows], formula(self.dtype), formula(torch.float64))
+        k, v = map(last_head, self._caches(inputs))
+        scores = inputs[0][batch, heads, rows].to(dtype) @ k.T * k.shape[-1] ** -0.5
+        if softcap := self.case.get("softcap"):
+            scores = softcap * torch.tanh(scores / softcap)
+        if self.masking.bias is not None:
+            scores += self.masking.bias[0, heads, rows]
+        if (visible := self.masking.rule()) is not None:
+            scores.masked_fill_(
+                ~visible(batch, None, rows[:, None], torch.arange(len(k), device=self.device)), -torch.inf
+            )
+        if self.sinks is not None:
+            scores = torch.cat((scores, self.sinks[heads, None, None].to(dtype).expand(-1, len(rows), 1)), -1)
+        result: Tensor = scores.softmax(-1)[..., : len(k)].nan_to_num() @ v
+        return result
 
-    def _repeated(self, inputs: Inputs) -> Inputs:
-        """For peers that take no grouped heads. The copy is outside their time."""
-        q, k, v = inputs
-        return (
-            inputs if self.group == 1 else (q, k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1))
-        )
+    def _caches(self, inputs: Inputs) -> tuple[Any, Any]:
+        _, k, v, *parts = inputs
+        if not parts:
+            return k, v
+        request = Request.of(k, self.case["kv_dtype"], self.case["group"], None, None)
+        return request.result(parts[: len(parts) // 2]), request.result(parts[len(parts) // 2 :])
 
-    def _pytorch(self, inputs: Inputs) -> Call:
-        q, k, v = inputs
-        options: dict[str, Any] = {"is_causal": self.causal == "top_left", "enable_gqa": q.shape[1] != k.shape[1]}
-        if self.causal == "bottom_right":
-            options["attn_mask"] = causal_lower_right(q.shape[2], k.shape[2])
-        return functools.partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, **options)
-
-    def _backend(self, backend: SDPBackend, inputs: Inputs) -> Call:
-        call = self._pytorch(inputs)
-
-        def with_backend() -> Any:
-            with sdpa_kernel(backend):
-                return call()
-
-        return with_backend
-
-    @functools.cached_property
-    def _compiled_flex(self) -> Any:
-        torch.compiler.reset()
-        diagonal, lengths = self.diagonal, (self.case["q_len"], self.case["kv_len"])
-        mask = None
-        if self.causal:
-            mask = create_block_mask(lambda b, h, row, key: key <= row + diagonal, None, None, *lengths, self.device)
-        return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
-
-    def _flex(self, inputs: Inputs) -> Call:
-        return functools.partial(self._compiled_flex, *inputs)
-
-    def _require_no_bottom_right(self) -> None:
-        if self.causal == "bottom_right":
-            raise NotImplementedError("it has no bottom-right flag")
-
-    def _onnxruntime(self, inputs: Inputs) -> Call:
-        self._require_no_bottom_right()
-        batch, heads, length, _ = inputs[0].shape
-        tokens = [tensor.transpose(1, 2).flatten(2) for tensor in self._repeated(inputs)]
-        attributes = {"num_heads": heads, "unidirectional": int(bool(self.causal))}
-        call = _outside.onnxruntime([("com.microsoft.MultiHeadAttention", [0, 1, 2], attributes)], tokens)
-        return lambda: call().view(batch, length, heads, -1).transpose(1, 2)
-
-    def _openvino(self, inputs: Inputs) -> Call:
-        self._require_no_bottom_right()
-        return _outside.openvino(
-            lambda ops, q, k, v: ops.scaled_dot_product_attention(q, k, v, causal=bool(self.causal)),
-            self._repeated(inputs),
-        )
+    def _pool(self, tensor: Tensor, order: Tensor) -> Tensor:
+        """Cuts (B, H, L, D) into pages, and puts them in this order."""
+        if tensor.shape[2] == 1:  # Scales that tokens share.
+            return tensor
+        pages = tensor.transpose(1, 2).reshape(len(order), -1, tensor.shape[1], tensor.shape[3])[order].transpose(1, 2)
+        return pages if self.bshd else pages.contiguous()

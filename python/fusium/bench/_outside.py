@@ -8,8 +8,9 @@ import torch
 
 from fusium.bench._workloads import Call
 
-OnnxNode = tuple[str, list[int], dict[str, Any]]
-"""An operator, which may have a domain before a dot; its inputs, where -1 is the last node's result; its attributes."""
+OnnxNode = tuple[str, Sequence[int | None], dict[str, Any]]
+"""An operator, which may have a domain before a dot; its inputs, where -1 is the last node's result and None
+leaves one out; its attributes."""
 
 
 def _arrays(tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def _onnx_model(
         [
             helper.make_node(
                 operator.rpartition(".")[2],
-                [f"input{j}" if j >= 0 else f"result{i + j}" for j in operands],
+                ["" if j is None else f"input{j}" if j >= 0 else f"result{i + j}" for j in operands],
                 [f"result{i}"],
                 domain=operator.rpartition(".")[0],
                 **attributes,

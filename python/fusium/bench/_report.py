@@ -18,7 +18,7 @@ class Result:
     name: str
     family: str
     microseconds: dict[str, float] = field(default_factory=dict)
-    """By contender, "fusium" included. Only results that passed their check are timed."""
+    """By contender, "fusium" and any "baseline" included. Only results that passed their check are timed."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why a contender has no time."""
     wrong: bool = False
@@ -26,18 +26,29 @@ class Result:
 
     @property
     def best_peer(self) -> str | None:
-        return min(self.microseconds.keys() - {"fusium"}, key=self.microseconds.__getitem__, default=None)
+        return min(self.microseconds.keys() - {"fusium", "baseline"}, key=self.microseconds.__getitem__, default=None)
 
     @property
     def ratio(self) -> float | None:
         """The best peer's time over Fusium's."""
         return self.microseconds[self.best_peer] / self.microseconds["fusium"] if self.best_peer else None
 
+    @property
+    def cost(self) -> float | None:
+        """What the case's options add to the time of its baseline, as a fraction of that."""
+        return (
+            self.microseconds["fusium"] / self.microseconds["baseline"] - 1 if "baseline" in self.microseconds else None
+        )
+
 
 def table(results: Sequence[Result], title: str) -> Table:
     """Returns a row for each case, and each family's geometric mean."""
-    rows = Table("case", "Fusium us", "best peer", "peer us", "ratio", title=Text(title))
-    for column in (1, 3, 4):
+    with_peers = any(result.cost is None or result.ratio for result in results)
+    rows = Table("case", "Fusium us", *(("best peer", "peer us", "ratio") if with_peers else ()), title=Text(title))
+    if any(result.cost is not None for result in results):
+        rows.add_column("baseline us", justify="right")
+        rows.add_column("cost", justify="right")
+    for column in (1, 3, 4) if with_peers else (1,):
         rows.columns[column].justify = "right"
     families = defaultdict(list)
     for result in results:
@@ -48,8 +59,9 @@ def table(results: Sequence[Result], title: str) -> Table:
             if "fusium" not in times:
                 rows.add_row(Text(result.name), "WRONG" if result.wrong else "skipped", Text(result.left_out["fusium"]))
                 continue
-            comparison = (peer, f"{times[peer]:.1f}", f"{result.ratio:.2f}") if peer else ()
-            rows.add_row(Text(result.name), f"{times['fusium']:.1f}", *comparison)
+            comparison = (peer, f"{times[peer]:.1f}", f"{result.ratio:.2f}") if peer else ("", "", "")
+            cost = () if result.cost is None else (f"{times['baseline']:.1f}", f"{result.cost:+.0%}")
+            rows.add_row(Text(result.name), f"{times['fusium']:.1f}", *(comparison if with_peers else ()), *cost)
         if ratios := [result.ratio for result in members if result.ratio]:
             mean = f"{statistics.geometric_mean(ratios):.2f}"
             rows.add_row(Text(family), "", f"mean of {len(ratios)}", "", mean, style="bold")

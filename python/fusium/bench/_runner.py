@@ -24,7 +24,19 @@ _OPERATIONS: dict[str, Callable[[Case, torch.device], Benchmark]] = {
     "linear": Weighted,
     "conv": Weighted,
 }
-_PEERS = ("pytorch", "cudnn", "flash", "efficient", "flex", "inductor", "onednn", "onnxruntime", "openvino")
+_PEERS = (
+    "pytorch",
+    "cudnn",
+    "flash",
+    "efficient",
+    "flex",
+    "bmm",
+    "bmm-folded",
+    "inductor",
+    "onednn",
+    "onnxruntime",
+    "openvino",
+)
 _PEER_SLACK = 10
 """Peers did not promise Fusium's accuracy rule. They only have to compute the same thing."""
 
@@ -41,13 +53,21 @@ def _checked_calls(benchmark: Benchmark, contender: Contender, sets: Sequence[In
     return calls
 
 
+def _prepare(case: Case, device: torch.device) -> tuple[Benchmark, list[Inputs], list[Call]]:
+    """Returns the sets of inputs, and Fusium's call on each."""
+    benchmark = case.choice("op", _OPERATIONS)(case, device)
+    sets = [benchmark.make_inputs()]
+    sets += [benchmark.make_inputs() for _ in range(input_sets(sum(t.nbytes for t in sets[0]), device) - 1)]
+    return benchmark, sets, _checked_calls(benchmark, benchmark.fusium, sets, 1)
+
+
 def _measure(case: Case, device: torch.device, peers: Sequence[str] | None) -> Result:
     result = Result(case.name, case.family)
     try:
-        benchmark = case.choice("op", _OPERATIONS)(case, device)
-        sets = [benchmark.make_inputs()]
-        sets += [benchmark.make_inputs() for _ in range(input_sets(sum(t.nbytes for t in sets[0]), device) - 1)]
-        contenders = {"fusium": _checked_calls(benchmark, benchmark.fusium, sets, 1)}
+        benchmark, sets, calls = _prepare(case, device)
+        contenders = {"fusium": calls}
+        if (baseline := case.baseline()) is not None:
+            contenders["baseline"] = _prepare(baseline, device)[2]
     except (Error, _InaccurateError) as error:
         if isinstance(error, Error) and error.code != "unsupported":
             raise

@@ -32,6 +32,17 @@ class Case:
             raise Error(f"case {self.name!r} has no field {key!r}")
         return self.fields[key]
 
+    def get(self, key: str) -> Any:
+        """Returns a field that may be left out, or None."""
+        return self.fields.get(key)
+
+    def baseline(self) -> "Case | None":
+        """Returns the case with the changes that its field `baseline` lists, if it has that."""
+        changes = self.get("baseline")
+        if changes is not None and not isinstance(changes, dict):
+            raise Error(f"the baseline of case {self.name!r} is {changes!r}; expected an object of fields to change")
+        return None if changes is None else Case(self.name, self.family, self.fields | changes)
+
     def choice(self, key: str, choices: dict[str, Any]) -> Any:
         """Returns what the field's value stands for."""
         if self[key] not in choices:

@@ -32,11 +32,15 @@ def serve(
     enable_gqa: bool = False,
 ) -> list[Any]:
     """Returns the result and the engine's name, or raises the reason for leaving the call to PyTorch."""
+    arrays = {"q": query, "k": key, "v": value}
     if attn_mask is not None:
-        raise Error("sdpa: it has an attn_mask", "unsupported")
+        # Some of PyTorch's backends take these and others raise.
+        if is_causal or attn_mask.dim() < 2:
+            raise Error("sdpa: its attn_mask is beside is_causal, or has fewer than two dimensions", "unsupported")
+        arrays["mask"] = attn_mask
     if dropout_p != 0:
         raise Error("sdpa: it has dropout", "unsupported")
-    if wants_gradient(query, key, value):
+    if wants_gradient(*arrays.values()):
         raise Error("sdpa: it needs a gradient", "unsupported")
     if _backend_is_chosen():
         raise Error("sdpa: a backend is chosen with sdpa_kernel", "unsupported")
@@ -47,4 +51,4 @@ def serve(
             raise Error("sdpa: the numbers of heads do not agree with enable_gqa")
     elif enable_gqa:
         raise Error("sdpa: enable_gqa needs a dimension of heads")
-    return _native.sdpa(TORCH, query, key, value, int(is_causal), scale, False, False, None)
+    return _native.sdpa(TORCH, arrays, {}, (int(is_causal), scale, False, None, None, None), False, None)

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from fusium._arrays import Shape
+from fusium._arrays import ELEMENTS, Shape
 
 
 class TorchHost:
     """PyTorch's allocator and thread limit."""
 
-    _dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    _dtypes = tuple(getattr(torch, name) for name in ELEMENTS.values())
 
     def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: int) -> Tensor:
         return like.new_empty_strided(shape, strides, dtype=self._dtypes[dtype])

@@ -1,4 +1,4 @@
-"""The functions as PyTorch operators, for torch.compile and for tensors that need the dispatcher."""
+"""Linear layers and convolution as PyTorch operators, for torch.compile and for tensors that need the dispatcher."""
 
 from typing import Any
 
@@ -8,48 +8,6 @@ from torch import Tensor
 from fusium import _native
 from fusium._options import BINARY, Geometry, PostOps
 from fusium.torch._host import TORCH
-
-
-def _sdpa_results(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Allocates the operator's results, by a rule that holds for symbolic sizes too."""
-    leading = torch.broadcast_shapes(*(t.shape[:-3] for t in (q, k, v)))
-    heads = [t.shape[-3] for t in (q, k, v) if t.dim() > 2]
-    rows = (*leading, *([max(heads)] if heads else []), q.shape[-2])
-    if q.dim() == len(rows) + 1 > 2 and q.stride(-3) < q.stride(-2):
-        o = q.new_empty((*rows[:-2], rows[-1], rows[-2], v.shape[-1]), dtype=dtype).transpose(-3, -2)
-    else:
-        o = q.new_empty((*rows, v.shape[-1]), dtype=dtype)
-    return o, q.new_empty(rows if return_lse else (0,), dtype=torch.float32)
-
-
-@torch.library.custom_op("fusium::sdpa", mutates_args=())
-def sdpa(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: int,
-    scale: float | None,
-    invert_scale: bool,
-    return_lse: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    o, no_lse = _sdpa_results(q, k, v, False, dtype)
-    results = _native.sdpa(TORCH, q, k, v, causal, scale, invert_scale, return_lse, o)
-    return o, results[1] if return_lse else no_lse
-
-
-@sdpa.register_fake
-def _(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: int,
-    scale: float | None,
-    invert_scale: bool,
-    return_lse: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    return _sdpa_results(q, k, v, return_lse, dtype)
 
 
 def allows_tf32(x: Tensor, geometry: Geometry | None) -> bool:

@@ -7,10 +7,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusium import _native
+from fusium._arrays import Arrays, Nibbles
+from fusium._attention import Settings
 from fusium._constant import Constant
 from fusium._errors import Error
 from fusium._options import Geometry, PostOps
-from fusium.torch import _operators
+from fusium._quantized import Format
+from fusium.torch import _attention_operators, _operators
+from fusium.torch._attention_operators import flattened
 from fusium.torch._host import TORCH, TorchHost
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -43,20 +47,47 @@ def _check(**tensors: Any) -> None:
             raise Error(f"'{name}' needs a gradient, and Fusium has only the forward pass", "unsupported")
 
 
-def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, causal: int, scale: float | None, invert_scale: bool, return_lse: bool, out: Any
-) -> Any:
+def sdpa(arrays: Arrays, nibbles: Nibbles, settings: Settings, return_lse: bool, out: Any) -> Any:
     """Is fusium.sdpa."""
-    if _all_plain(q, k, v) and (out is None or _all_plain(out)):
-        results = _native.sdpa(TORCH, q, k, v, causal, scale, invert_scale, return_lse, out)
+    if _all_plain(*arrays.values()) and (out is None or _all_plain(out)):
+        results = _native.sdpa(TORCH, arrays, nibbles, settings, return_lse, out)
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return (results[0], results[1]) if return_lse else results[0]
 
-    _check(q=q, k=k, v=v, out=q if out is None else out)
-    o, lse = _operators.sdpa(q, k, v, causal, scale, invert_scale, return_lse, q.dtype if out is None else out.dtype)
+    model = arrays["q"] if out is None else out
+    _check(**arrays, out=model)
+    o, lse = _attention_operators.sdpa(*flattened(arrays, nibbles), *settings, return_lse, model.dtype)
     o = o if out is None else out.copy_(o)
     return (o, lse) if return_lse else o
+
+
+def merge(parts: Arrays) -> list[Any]:
+    """Is fusium.merge."""
+    if _all_plain(*parts.values()):
+        return _native.merge(TORCH, parts, None)
+    _check(**parts)
+    return list(_attention_operators.merge(*flattened(parts, {})[:2]))
+
+
+def store(arrays: Arrays, nibbles: Nibbles, written: list[str]) -> None:
+    """Is fusium.store. The arrays that may be `written` come last."""
+    if _all_plain(*arrays.values()):
+        _native.store(TORCH, arrays, nibbles)
+        torch.autograd.graph.increment_version([arrays[name] for name in written])
+        return
+    _check(**arrays)
+    names, tensors, numbers = flattened(arrays, nibbles)
+    _attention_operators.store(names, tensors[: -len(written)], tensors[-len(written) :], numbers)
+
+
+def quantize(x: Tensor, form: Format) -> list[Tensor]:
+    """Is fusium.quantize."""
+    if _all_plain(x):
+        return _native.quantize(TORCH, x, form)[:-1]
+    _check(x=x)
+    parts: list[Tensor] = _attention_operators.quantize(x, *form)
+    return parts
 
 
 def settled(tensor: Tensor) -> Tensor:

@@ -1,0 +1,170 @@
+"""Attention, and the joining of its partial results."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from fusium import _native
+from fusium._arrays import NUMPY, Arrays, Nibbles, all_as_numpy, as_numpy, is_torch, restorer
+from fusium._errors import Error
+from fusium._quantized import Quantized
+
+Causal = bool | Literal["top_left", "bottom_right"]
+Window = tuple[int | None, int | None]
+Settings = tuple[int, float | None, bool, int | None, int | None, float | None]
+"""The options that are not arrays: causal, scale, invert_scale, the window's two sides, and softcap."""
+
+_CAUSAL = {False: 0, True: 1, "top_left": 1, "bottom_right": 2}
+_OPTIONAL = ("mask", "alibi", "sinks", "q_lengths", "kv_lengths", "q_offsets", "kv_offsets", "page_table")
+_LONGEST = 1 << 62
+
+
+def sdpa(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: Causal = False,
+    scale: Any = None,
+    invert_scale: bool = False,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi: Any = None,
+    sinks: Any = None,
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    q_offsets: Any = None,
+    kv_offsets: Any = None,
+    page_table: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+) -> Any:
+    """Computes attention, softmax(scale * q k^T) v. The options combine, and all arrays are on q's device.
+
+    Args:
+        q: (..., Hq, Lq, D), in any strides.
+        k: (..., Hkv, Lkv, D), or a `Quantized` of that shape. Hkv divides Hq, and the dimensions before it broadcast.
+        v: (..., Hkv, Lkv, Dv), likewise. If it is k[..., :Dv], it is read only once.
+        mask: Boolean (true attends), or added to the scores in float32 or q's type. Broadcasts to (..., Hq, Lq, Lkv).
+        causal: True or "top_left" lets query i see keys 0 to i. With "bottom_right" the last query of each sequence
+            sees all its keys. Beside lengths or pages, True is refused as a likely mistake.
+        scale: A number or an array of one element; 1 / sqrt(D) by default.
+        invert_scale: Divide by `scale` instead.
+        window: (left, right): the keys that a query sees on each side of the diagonal. None leaves a side open.
+        softcap: A scaled score s becomes softcap * tanh(s / softcap), before any mask.
+        alibi: (..., Hq). Takes slope * |distance from the diagonal| off each score.
+        sinks: (..., Hq). A logit that joins only the softmax's sum.
+        q_lengths: int32 or int64, one for each batch entry. Rows past it get zeros.
+        kv_lengths: Likewise. What lies past it never affects a result.
+        q_offsets: (B + 1,): where each sequence starts in a packed q of shape (Hq, tokens, D).
+        kv_offsets: The same for k and v.
+        page_table: (B, pages). k and v are then pools of shape (pool, Hkv, page size, D).
+        return_lse: Also return the natural log of each row's sum of exponentials: (..., Hq, Lq), in float32.
+        out: Where to write the result, in its own type and strides.
+
+    Returns:
+        (..., Hq, Lq, Dv), of q's kind and laid out like q; or that and the LSE.
+    """
+    optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
+    arrays, nibbles, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap)
+    if is_torch(q):
+        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
+
+        return tensors.sdpa(arrays, nibbles, settings, return_lse, out)
+
+    target = None if out is None else as_numpy("out", out, written=True)
+    results = _native.sdpa(NUMPY, all_as_numpy(arrays), nibbles, settings, return_lse, target)
+    restore = restorer(q)
+    o = restore(results[0]) if out is None else out
+    return (o, restore(results[1])) if return_lse else o
+
+
+def merge(outputs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
+    """Joins the results of attention over separate sets of keys into that over all of them.
+
+    Args:
+        outputs: Any number of arrays (..., Dv), of one shape and type; or one array that stacks them.
+        lses: Their LSEs, as `sdpa` returns them. Where one is -inf, that row of its output is ignored.
+
+    Returns:
+        The output, laid out like the first, and its LSE.
+    """
+    parts = merge_arguments(outputs, lses)
+    first = parts["outputs[0]"]
+    if is_torch(first):
+        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
+
+        results = tensors.merge(parts)
+        return results[0], results[1]
+
+    o, lse, _ = _native.merge(NUMPY, all_as_numpy(parts), None)
+    return restorer(first)(o), restorer(first)(lse)
+
+
+def sdpa_arguments(
+    q: Any,
+    k: Any,
+    v: Any,
+    optional: Sequence[Any],
+    causal: Causal,
+    scale: Any,
+    invert_scale: bool,
+    window: Window | None,
+    softcap: float | None,
+) -> tuple[Arrays, Nibbles, Settings]:
+    """Returns them as the native module takes them. `optional` has the arrays that _OPTIONAL names."""
+    arrays = {"q": q, "k": k, "v": v}
+    nibbles: Nibbles = {}
+    if not isinstance(causal, (int, str)) or causal not in _CAUSAL:
+        raise Error(f"causal is {causal!r}; expected False, True, 'top_left' or 'bottom_right'")
+    for array in optional:
+        if array is not None:  # The plain call is spared this.
+            _add_optional(arrays, optional, causal)
+            break
+    if isinstance(k, Quantized):
+        _add_quantized(arrays, nibbles, "k")
+    if isinstance(v, Quantized):
+        _add_quantized(arrays, nibbles, "v")
+    if scale is not None and not isinstance(scale, (float, int, Real)):
+        arrays["scale"], scale = scale, None
+    if softcap is not None and not isinstance(softcap, (float, int, Real)):
+        raise Error(f"softcap is a {type(softcap).__name__}; expected a number")
+    left, right = (None, None) if window is None else _sides(window)
+    return arrays, nibbles, (_CAUSAL[causal], scale, bool(invert_scale), left, right, softcap)
+
+
+def merge_arguments(outputs: Iterable[Any], lses: Iterable[Any]) -> Arrays:
+    """Returns each part's output and LSE in turn."""
+    outputs, lses = list(outputs), list(lses)
+    if not outputs or len(outputs) != len(lses):
+        raise Error(
+            f"there are {len(outputs)} outputs and {len(lses)} lses; expected as many of each, and at least one"
+        )
+    parts = {}
+    for index, output in enumerate(outputs):
+        parts[f"outputs[{index}]"], parts[f"lses[{index}]"] = output, lses[index]
+    return parts
+
+
+def _add_optional(arrays: Arrays, optional: Sequence[Any], causal: Causal) -> None:
+    for name, array in zip(_OPTIONAL, optional, strict=True):
+        if array is None:
+            continue
+        arrays[name] = array
+        if causal and not isinstance(causal, str) and name in ("q_lengths", "kv_lengths", "page_table"):
+            raise Error(f"causal is True beside {name}; expected 'bottom_right', as decoding needs, or 'top_left'")
+
+
+def _add_quantized(arrays: Arrays, nibbles: Nibbles, name: str) -> None:
+    parts, packed = arrays[name].arguments(name)
+    arrays.update(parts)
+    nibbles.update(packed)
+
+
+def _sides(window: Any) -> Window:
+    if isinstance(window, (tuple, list)) and len(window) == 2:
+        left, right = window
+        if all(side is None or (isinstance(side, (int, Integral)) and side >= 0) for side in window):
+            return None if left is None else min(left, _LONGEST), None if right is None else min(right, _LONGEST)
+    raise Error(f"window is {window!r}; expected (left, right), each a number of keys or None for all")

@@ -1,0 +1,106 @@
+"""Attention and its caches as PyTorch operators, for torch.compile and for tensors that need the dispatcher."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusium import _native
+from fusium._arrays import DTYPE_CODES, ELEMENTS, Arrays, Nibbles
+from fusium._quantized import PER
+from fusium.torch._host import TORCH
+
+
+def flattened(arrays: Arrays, nibbles: Nibbles) -> tuple[str, list[Tensor], list[int]]:
+    """Returns the names, the tensors, and the place, type and columns of each 4-bit one: what an operator can take."""
+    numbers = [number for i, name in enumerate(arrays) if name in nibbles for number in (i, *nibbles[name])]
+    return " ".join(list(arrays)), list(arrays.values()), numbers
+
+
+def _restored(names: str, tensors: list[Tensor], numbers: list[int]) -> tuple[Arrays, Nibbles]:
+    keys = names.split()
+    nibbles = {keys[numbers[i]]: (numbers[i + 1], numbers[i + 2]) for i in range(0, len(numbers), 3)}
+    return dict(zip(keys, tensors, strict=True)), nibbles
+
+
+def _sdpa_results(arrays: Arrays, nibbles: Nibbles, return_lse: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Allocates the operator's results, by a rule that holds for symbolic sizes too."""
+    q, k, v = arrays["q"], arrays["k"], arrays["v"]
+    batches: list[Any] = [k.shape[:-3], v.shape[:-3]]
+    if "q_offsets" in arrays:
+        batches = []
+    elif "kv_offsets" in arrays:
+        batches = [(arrays["kv_offsets"].numel() - 1,)]
+    elif "page_table" in arrays:
+        batches = [arrays["page_table"].shape[:-1]]
+    heads = [t.shape[-3] for t in (q, k, v) if t.dim() > 2]
+    leading = torch.broadcast_shapes(q.shape[:-3], *batches)
+    rows = (*leading, *([max([1, *heads])] if heads or leading else []), q.shape[-2])
+    columns = nibbles["v"][1] if "v" in nibbles else v.shape[-1]
+    if q.dim() == len(rows) + 1 > 2 and q.stride(-3) < q.stride(-2):
+        o = q.new_empty((*rows[:-2], rows[-1], rows[-2], columns), dtype=dtype).transpose(-3, -2)
+    else:
+        o = q.new_empty((*rows, columns), dtype=dtype)
+    return o, q.new_empty(rows if return_lse else (0,), dtype=torch.float32)
+
+
+@torch.library.custom_op("fusium::sdpa", mutates_args=())
+def sdpa(
+    names: str,
+    tensors: list[Tensor],
+    numbers: list[int],
+    causal: int,
+    scale: float | None,
+    invert_scale: bool,
+    left: int | None,
+    right: int | None,
+    softcap: float | None,
+    return_lse: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    arrays, nibbles = _restored(names, tensors, numbers)
+    o, no_lse = _sdpa_results(arrays, nibbles, False, dtype)
+    results = _native.sdpa(TORCH, arrays, nibbles, (causal, scale, invert_scale, left, right, softcap), return_lse, o)
+    return o, results[1] if return_lse else no_lse
+
+
+@sdpa.register_fake
+def _(names: str, tensors: list[Tensor], numbers: list[int], *rest: Any) -> tuple[Tensor, Tensor]:
+    return _sdpa_results(*_restored(names, tensors, numbers), *rest[-2:])
+
+
+@torch.library.custom_op("fusium::merge", mutates_args=())
+def merge(names: str, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+    o, lse, _ = _native.merge(TORCH, _restored(names, parts, [])[0], torch.empty_like(parts[0]))
+    return o, lse
+
+
+@merge.register_fake
+def _(names: str, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(parts[0]), parts[1].new_empty(parts[1].shape)
+
+
+@torch.library.custom_op("fusium::store", mutates_args=("cache",))
+def store(names: str, inputs: list[Tensor], cache: list[Tensor], numbers: list[int]) -> None:
+    _native.store(TORCH, *_restored(names, inputs + cache, numbers))
+
+
+@torch.library.custom_op("fusium::quantize", mutates_args=())
+def quantize(
+    x: Tensor, dtype: int, per: int | None, columns: int, scale_dtype: int, zero_point_dtype: int | None
+) -> list[Tensor]:
+    return _native.quantize(TORCH, x, (dtype, per, columns, scale_dtype, zero_point_dtype))[:-1]
+
+
+@quantize.register_fake
+def _(x: Tensor, dtype: int, per: int | None, columns: int, *side_dtypes: int | None) -> list[Tensor]:
+    def empty(shape: Any, code: int) -> Tensor:
+        last = (shape[-1] + 1) // 2 if code in (DTYPE_CODES["u4"], DTYPE_CODES["s4"]) else shape[-1]
+        return x.new_empty((*shape[:-1], last), dtype=getattr(torch, list(ELEMENTS.values())[code]))
+
+    if per is None:
+        groups = [*x.shape[:-1], x.shape[-1] // columns]
+    else:
+        own = {"token": range(-x.dim(), -1), "channel": (-3, -1), "head": (-3,), "tensor": ()}[PER[per]]
+        groups = [x.shape[d] if d in own else 1 for d in range(-x.dim(), 0)]
+    return [empty(x.shape, dtype), *(empty(groups, code) for code in side_dtypes if code is not None)]
