@@ -1,155 +1,183 @@
-// Cuts attention into tasks and runs them.
+// Attention's plan: its block sizes, its workspace, and the stages of a run.
 #include <algorithm>
-#include <array>
-#include <numeric>
-#include <utility>
+#include <atomic>
+#include <cmath>
 
 #include "core/parallel.hpp"
 #include "cpu/planners.hpp"
 #include "cpu/sdpa_kernels.hpp"
+#include "cpu/sdpa_mask_scan.hpp"
+#include "cpu/sdpa_schedule.hpp"
 
 namespace fusium::cpu {
 namespace {
 
-constexpr int kLineFloats = 16;
-/// Less work than this, in multiply-adds, is done sooner than other threads can be woken.
-constexpr double kWorthThreads = 1e5;
+constexpr int kLineBytes = 64;
+constexpr int kLineFloats = kLineBytes / sizeof(float);
 
 /// An odd number of cache lines, so that a column of rows uses every set of L1, with room for two floats at the end.
 int pitch_for(int columns) { return (ceil_div(columns + 2, kLineFloats) | 1) * kLineFloats; }
+
+SdpaBlocking choose_blocking(const SdpaProblem& p, const SdpaKernels& kernels) {
+  // A task's Q and O have to stay in L2, beside a block of K and V.
+  constexpr int kRowFloats = (448 << 10) / sizeof(float);
+  constexpr int kKeyFloats = (320 << 10) / sizeof(float);
+  const int qk_pitch = pitch_for(p.head_dim);
+  const int v_pitch = pitch_for(p.v_dim);
+  const int panels = greater(kRowFloats / (qk_pitch + v_pitch) / kernels.panel_rows, 1);
+  const i64 head_rows = round_up(i64{p.q_len} * p.group(), kernels.lanes);
+  return {.few_rows = greater(kernels.lanes * 3 / 4, 8),
+          .lanes = kernels.lanes,
+          .panel_rows = kernels.panel_rows,
+          .rows = static_cast<int>(lesser(head_rows, panels * kernels.panel_rows)),
+          .keys = std::clamp(kKeyFloats / (qk_pitch + v_pitch) / 48 * 48, 48, kMaxBlockKeys),
+          .qk_pitch = qk_pitch,
+          .v_pitch = v_pitch};
+}
+
+int choose_threads(const SdpaProblem& p, int threads) {
+  constexpr double kWorthThreads = 1e5;  // Fewer multiply-adds are done sooner than other threads can be woken.
+  const double rows = static_cast<double>(p.q_len) * p.heads + 2.0 * p.kv_heads;
+  return rows * p.batch * p.kv_len * (p.head_dim + p.v_dim) < kWorthThreads ? 1 : threads;
+}
+
+ScoreUnits choose_units(const SdpaProblem& p, const ScoreRules& rules) {
+  if (p.device_scale || p.softcap != 0 || p.slopes || (p.mask && p.mask->dtype != DType::boolean))
+    return {.gain = rules.factor()};
+  const ScoreScale scale = p.score_scale();
+  return {.q_sign = scale.sign, .unit = std::abs(rules.scale), .log2_unit = scale.log2_factor};
+}
+
+/// Hands out arrays that begin on cache lines. Without memory it only measures.
+class Carver {
+ public:
+  explicit Carver(std::byte* memory = nullptr) : memory_(memory) {}
+
+  template <class T>
+  T* take(i64 count) {
+    T* const array = memory_ == nullptr ? nullptr : reinterpret_cast<T*>(memory_ + used_);
+    used_ += round_up(count * i64{sizeof(T)}, kLineBytes);
+    return array;
+  }
+  [[nodiscard]] i64 used() const { return used_; }
+
+ private:
+  std::byte* memory_;
+  i64 used_ = 0;
+};
 
 class SdpaStep final : public Step {
  public:
   SdpaStep(const SdpaProblem& p, int threads)
       : problem_(p),
         kernels_(sdpa_kernels()),
-        head_rows_(i64{p.q_len} * p.group()),
-        kv_streams_(i64{p.batch} * p.kv_heads) {
-    const double work = static_cast<double>(kv_streams_ * (head_rows_ + 2)) * p.kv_len * (p.head_dim + p.v_dim);
-    threads_ = work < kWorthThreads ? 1 : threads;
-    blocking_.qk_pitch = pitch_for(p.head_dim);
-    blocking_.v_pitch = pitch_for(p.v_dim);
-    if (head_rows_ <= greater(kernels_.lanes * 3 / 4, 8)) {
-      kernel_ = kernels_.few_rows;
-      blocking_.rows = blocking_.score_columns = static_cast<int>(head_rows_);
-      blocking_.keys = 64;
-    } else {
-      kernel_ = kernels_.many_rows;
-      blocking_.rows = choose_rows();
-      blocking_.score_columns = kernels_.panel_rows;
-      blocking_.keys = 144;
-    }
-    row_blocks_ = ceil_div(head_rows_, blocking_.rows);
-    choose_splits();
+        blocking_(choose_blocking(p, kernels_)),
+        scan_(p),
+        threads_(choose_threads(p, threads)),
+        slots_(SdpaSchedule::slots(threads_)),
+        slot_floats_(i64{lesser(blocking_.rows, blocking_.panel_rows)} * blocking_.v_pitch) {
+    Carver carver;
+    carve_scratch(carver);
+    scratch_bytes_ = carver.used();
   }
 
   [[nodiscard]] std::size_t workspace_size() const override {
-    const i64 parts = blocking_.splits == 1 ? 0 : kv_streams_ * head_rows_ * blocking_.splits * blocking_.v_pitch;
-    return (threads_ * scratch_floats() + parts) * sizeof(float);
+    Carver carver;
+    carve_workspace(carver);
+    return carver.used();
   }
 
   void run(const Arguments& arguments) const override {
-    auto* const memory = reinterpret_cast<float*>(arguments.workspace);
-    const i64 stride = scratch_floats();
-    const SdpaRun run{.problem = problem_,
+    const SdpaProblem& p = problem_;
+    Carver carver(arguments.workspace);
+    const Workspace workspace = carve_workspace(carver);
+    const ScoreRules rules = p.score_rules(arguments.operands);
+    const SdpaRun run{.problem = p,
                       .blocking = blocking_,
                       .operands = arguments.operands,
-                      .parts = memory + threads_ * stride};
-    const i64 unsplit = kv_streams_ * row_blocks_;
-    parallel_for(unsplit * blocking_.splits, threads_,
-                 [&](i64 index, int worker) { kernel_(run, task_at(index), scratch_at(memory + worker * stride)); });
-    if (blocking_.splits == 1) return;
-    parallel_for(unsplit, unsplit * blocking_.rows > 256 ? threads_ : 1, [&](i64 index, int worker) {
-      kernels_.merge(run, task_at(index * blocking_.splits), scratch_at(memory + worker * stride));
-    });
+                      .sequences = p.sequences(arguments.operands),
+                      .rules = rules,
+                      .units = choose_units(p, rules),
+                      .summaries = scan_.run(rules.mask, workspace.summaries, threads_),
+                      .pages = p.page_table(arguments.operands),
+                      .k = p.keys(arguments.operands),
+                      .v = p.values(arguments.operands)};
+    if (p.q_extents) clear_spare_rows(run);
+
+    const SdpaSchedule schedule(run, threads_, std::span(workspace.sequences, p.batch));
+    std::fill_n(workspace.arrivals, slots_, 0);
+    parallel_for(schedule.tasks(), threads_,
+                 [&](i64 index, int worker) { attend(run, schedule.task(index), workspace, worker); });
   }
 
  private:
-  /// More rows spread the conversion of K and V wider. A task's Q and O have to stay in L2, though, and the threads
-  /// need enough tasks to end together.
-  [[nodiscard]] int choose_rows() const {
-    constexpr i64 kL2Share = 448 << 10;
-    const i64 most =
-        greater(kL2Share / ((blocking_.qk_pitch + blocking_.v_pitch) * i64{sizeof(float)}), kernels_.panel_rows);
-    i64 blocks = ceil_div(head_rows_, most);
-    const auto balanced = [&] {
-      const i64 tasks = kv_streams_ * blocks;
-      return tasks >= i64{6} * threads_ || (tasks % threads_ == 0 && (!problem_.banded() || blocks == 1));
-    };
-    while (threads_ > 1 && !balanced() && ceil_div(head_rows_, blocks) > kernels_.panel_rows) ++blocks;
-    return static_cast<int>(round_up(ceil_div(head_rows_, blocks), blocks == 1 ? kernels_.lanes : kernels_.panel_rows));
+  struct Workspace {
+    std::byte* scratch;
+    SdpaSchedule::Sequence* sequences;
+    MaskSummary* summaries;
+    int* arrivals;  ///< At a task's first slot: how many of its splits are done.
+    float* parts;
+  };
+
+  Workspace carve_workspace(Carver& carver) const {
+    return {.scratch = carver.take<std::byte>(threads_ * scratch_bytes_),
+            .sequences = carver.take<SdpaSchedule::Sequence>(problem_.batch),
+            .summaries = carver.take<MaskSummary>(scan_.rows()),
+            .arrivals = carver.take<int>(slots_),
+            .parts = carver.take<float>(slots_ * slot_floats_)};
   }
 
-  void choose_splits() {
-    constexpr int kFewestKeys = 256;
-    constexpr int kMostKeys =
-        1 << 16;  // Blocks are summed one after another; this keeps the sum within f32's accuracy.
-    const i64 tasks = kv_streams_ * row_blocks_;
-    const int keys = greater(problem_.visibility().end(problem_.q_len - 1), 1);
-    i64 splits = tasks % threads_ == 0 ? 1 : std::clamp<i64>(i64{4} * threads_ / tasks, 1, ceil_div(keys, kFewestKeys));
-    if (kernel_ == kernels_.few_rows) splits = greater(splits, ceil_div(keys, kMostKeys));
-    split_keys_ = round_up(ceil_div(keys, static_cast<int>(splits)), blocking_.keys);
-    blocking_.splits = ceil_div(keys, split_keys_);
+  SdpaScratch carve_scratch(Carver& carver) const {
+    const SdpaBlocking& b = blocking_;
+    const i64 keys = greater(b.keys, 64);
+    return {.q = carver.take<float>(i64{b.rows} * b.qk_pitch),
+            .o = carver.take<float>(i64{b.rows} * b.v_pitch),
+            .max = carver.take<float>(b.rows),
+            .sum = carver.take<float>(b.rows),
+            .k = carver.take<float>(keys * greater(b.qk_pitch, b.v_pitch)),
+            .v = carver.take<float>(keys * b.v_pitch),
+            .scores = carver.take<float>(keys * b.panel_rows),
+            .rows = carver.take<float>(greater(b.lanes, b.few_rows) * std::max({b.qk_pitch, b.v_pitch, kMaxBlockKeys})),
+            .facts = carver.take<RowFacts>(b.rows),
+            .panels = carver.take<SdpaPanel>(b.rows / b.lanes)};
   }
 
-  /// A head's tasks follow each other, so that its K and V stay in cache, and the longest causal ones come first.
-  [[nodiscard]] SdpaTask task_at(i64 index) const {
-    const i64 unsplit = index / blocking_.splits;
-    const i64 stream = unsplit / row_blocks_;
-    const i64 row = (row_blocks_ - 1 - unsplit % row_blocks_) * blocking_.rows;
-    const auto rows = static_cast<int>(lesser(head_rows_ - row, blocking_.rows));
-    const auto split = static_cast<int>(index % blocking_.splits);
-    const int visible = problem_.visibility().end(static_cast<int>((row + rows - 1) / problem_.group()));
-    return {.batch = static_cast<int>(stream / problem_.kv_heads),
-            .kv_head = static_cast<int>(stream % problem_.kv_heads),
-            .row = row,
-            .rows = rows,
-            .split = split,
-            .key_begin = split * split_keys_,
-            .key_end = lesser((split + 1) * split_keys_, visible)};
+  /// Whichever split ends last merges them all, always in the same order.
+  void attend(const SdpaRun& run, const SdpaTask& task, const Workspace& workspace, int worker) const {
+    Carver carver(workspace.scratch + worker * scratch_bytes_);
+    float* const parts = workspace.parts + task.first_slot * slot_floats_;
+    SdpaKernels::Attend* const kernel = task.rows <= blocking_.few_rows ? kernels_.few_rows : kernels_.many_rows;
+    kernel(run, task, carve_scratch(carver), task.splits == 1 ? nullptr : parts + task.split * slot_floats_);
+    if (task.splits > 1 && ++std::atomic_ref(workspace.arrivals[task.first_slot]) == task.splits)
+      kernels_.merge(run, task, parts, slot_floats_);
   }
 
-  /// The floats in each member of SdpaScratch.
-  [[nodiscard]] std::array<i64, 8> scratch_sizes() const {
-    const i64 rows = round_up(blocking_.rows, kLineFloats);
-    const i64 keys = round_up(blocking_.keys, kLineFloats);
-    return {rows * blocking_.qk_pitch,
-            rows * blocking_.v_pitch,
-            rows,
-            rows,
-            keys * blocking_.qk_pitch,
-            keys * blocking_.v_pitch,
-            keys * blocking_.score_columns,
-            i64{kernels_.lanes} * std::max(blocking_.qk_pitch, blocking_.v_pitch)};
-  }
-
-  [[nodiscard]] i64 scratch_floats() const {
-    const auto sizes = scratch_sizes();
-    return std::reduce(sizes.begin(), sizes.end());
-  }
-
-  [[nodiscard]] SdpaScratch scratch_at(float* memory) const {
-    std::array<float*, 8> at{};
-    std::ranges::transform(scratch_sizes(), at.begin(), [&](i64 size) { return std::exchange(memory, memory + size); });
-    return {.q = at[0], .o = at[1], .max = at[2], .sum = at[3], .k = at[4], .v = at[5], .scores = at[6], .rows = at[7]};
+  void clear_spare_rows(const SdpaRun& run) const {
+    const Extents& queries = run.sequences.queries;
+    parallel_for(problem_.batch, queries.packed ? 1 : threads_, [&](i64 index, int) {
+      const auto batch = static_cast<int>(index);
+      const Range own = queries.at(batch);
+      const Range written = queries.written(batch, problem_.batch);
+      for (const Range spare : {Range{written.begin, own.begin}, Range{own.end, written.end}}) {
+        for (int head = 0; head < problem_.heads && !spare.empty(); ++head) kernels_.clear(run, batch, head, spare);
+      }
+    });
   }
 
   SdpaProblem problem_;
   SdpaKernels kernels_;
-  i64 head_rows_;
-  i64 kv_streams_;
-  SdpaKernels::Kernel* kernel_ = nullptr;
-  SdpaBlocking blocking_{};
-  i64 row_blocks_ = 0;
-  int split_keys_ = 0;
-  int threads_ = 1;
+  SdpaBlocking blocking_;
+  MaskScan scan_;
+  int threads_;
+  int slots_;
+  i64 slot_floats_;
+  i64 scratch_bytes_ = 0;
 };
 
 }  // namespace
 
 Refusal check(const SdpaProblem& problem) {
   if (problem.dtype == DType::f64 || problem.out_dtype == DType::f64) return "it has no f64 attention";
-  if (has_options(problem)) return "it takes no mask, window, lengths, pages, quantization or change to the scores";
   return std::nullopt;
 }
 

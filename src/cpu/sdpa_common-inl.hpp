@@ -1,4 +1,4 @@
-// How attention's kernels find their operands, and what they do with a finished row.
+// How attention's kernels read a row of Q, weigh its scores, and finish it.
 #if defined(FUSIUM_CPU_SDPA_COMMON_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef FUSIUM_CPU_SDPA_COMMON_INL
 #undef FUSIUM_CPU_SDPA_COMMON_INL
@@ -14,81 +14,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
-/// Steps through a task's rows without dividing.
-class RowCursor {
- public:
-  RowCursor(const SdpaProblem& p, const SdpaTask& task, int row = 0)
-      : batch_(task.batch),
-        group_(p.group()),
-        first_head_(task.kv_head * group_),
-        member_(static_cast<int>((task.row + row) % group_)),
-        position_(static_cast<int>((task.row + row) / group_)) {}
-
-  [[nodiscard]] int position() const { return position_; }
-  [[nodiscard]] i64 index_in(const HeadLayout& layout) const {
-    return layout.strides.at(batch_, first_head_ + member_, position_);
-  }
-  /// The row's place among all of the problem's.
-  [[nodiscard]] i64 ordinal(const SdpaProblem& p) const {
-    return (i64{batch_} * p.heads + first_head_ + member_) * p.q_len + position_;
-  }
-
-  void advance() {
-    if (++member_ < group_) return;
-    member_ = 0;
-    ++position_;
-  }
-
- private:
-  int batch_;
-  int group_;
-  int first_head_;
-  int member_;
-  int position_;
-};
-
-template <class T>
-HWY_INLINE const T* key_row(const SdpaRun& run, SdpaProblem::Operand operand, const SdpaTask& task, int key) {
-  const HeadLayout& layout = operand == SdpaProblem::kK ? run.problem.k : run.problem.v;
-  return reinterpret_cast<const T*>(run.operands[operand]) + layout.strides.at(task.batch, task.kv_head, key);
-}
-
-/// Converts `count` rows of K or V, from `key` on, to f32.
-inline void load_keys(const SdpaRun& run, SdpaProblem::Operand operand, const SdpaTask& task, int key, int count,
-                      float* target) {
-  const bool is_k = operand == SdpaProblem::kK;
-  const HeadStrides strides = is_k ? run.problem.k.strides : run.problem.v.strides;
-  const int columns = is_k ? run.problem.head_dim : run.problem.v_dim;
-  const i64 pitch = is_k ? run.blocking.qk_pitch : run.blocking.v_pitch;
-  with_element_type(run.problem.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
-    const T* source = key_row<T>(run, operand, task, key);
-    if (strides.row == 1 && strides.column > 1) {  // Transposed in memory.
-      for (int row = 0; row < count; row += kLanes) {
-        for (int column = 0; column < columns; column += kLanes) {
-          Vec square[kLanes];
-          for (int i = 0; i < kLanes; ++i)
-            square[i] = load(source + row + (column + i) * strides.column, 1, column + i < columns ? count - row : 0);
-          transpose(square);
-          for (int i = 0; i < kLanes; ++i) store(square[i], target + (row + i) * pitch + column);
-        }
-      }
-      return;
-    }
-    for (int row = 0; row < count; ++row) {
-      prefetch(source + (row + 8) * strides.row, columns * sizeof(T));
-      load_row(source + row * strides.row, strides.column, columns, target + row * pitch);
-    }
-  });
-}
-
 /// Converts `count` rows of Q to f32, with the sign of the scale.
 inline void load_queries(const SdpaRun& run, RowCursor& cursor, int count, float* target) {
   const SdpaProblem& p = run.problem;
-  const float sign = p.score_scale().sign;
+  const float sign = run.units.q_sign;
   with_element_type(p.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
     for (int row = 0; row < count; ++row, cursor.advance(), target += run.blocking.qk_pitch) {
-      load_row(reinterpret_cast<const T*>(run.operands[SdpaProblem::kQ]) + cursor.index_in(p.q), p.q.strides.column,
-               p.head_dim, target);
+      load_row(reinterpret_cast<const T*>(run.operands[SdpaProblem::kQ]) + cursor.index_in(p.q.strides),
+               p.q.strides.column, p.head_dim, target);
       if (sign == 1) continue;
       for (int i = 0; i < p.head_dim; i += kLanes) store(hn::Mul(load(target + i), splat(sign)), target + i);
     }
@@ -107,62 +40,94 @@ HWY_INLINE Vec softmax_weight(Vec score, Vec base, Vec log2_factor) {
   return softmax_weights<1>(score, base, log2_factor)[0];
 }
 
-/// Divides a row's weighted sums by the sum of its weights, and writes it and its LSE.
-inline void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
+/// Writes `row` times `factor`, or zeros if there is no row, and an LSE.
+HWY_INLINE void store_row(const SdpaRun& run, int batch, int head, int position, const float* row, float factor,
+                          float lse) {
   const SdpaProblem& p = run.problem;
   with_element_type(p.out_dtype, [&]<class T>(T) FUSIUM_LAMBDA {
-    T* target = reinterpret_cast<T*>(run.operands[SdpaProblem::kO]) + cursor.index_in(p.o);
+    T* target = reinterpret_cast<T*>(run.operands[SdpaProblem::kO]) + p.o.strides.at(batch, head, position);
     const i64 stride = p.o.strides.column;
     const int columns = p.v_dim;
-    const Vec inverse = splat(1 / sum);
+    const Vec factors = splat(factor);
     int i = 0;
-    if (stride == 1 && sum != 0) {
-      for (; i + kLanes <= columns; i += kLanes) store(hn::Mul(load(row + i), inverse), target + i);
+    if (stride == 1 && row != nullptr) {
+      for (; i + kLanes <= columns; i += kLanes) store(hn::Mul(load(row + i), factors), target + i);
     }
     for (; i < columns; i += kLanes) {
-      store(sum == 0 ? hn::Zero(kF) : hn::Mul(load(row + i), inverse), target + i * stride, stride, columns - i);
+      store(row == nullptr ? hn::Zero(kF) : hn::Mul(load(row + i), factors), target + i * stride, stride, columns - i);
     }
   });
-  if (p.has_lse) {
-    reinterpret_cast<float*>(run.operands[SdpaProblem::kLse])[cursor.index_in(p.lse)] =
-        (sum == 0 ? 0 : max * static_cast<float>(std::abs(p.scale))) + std::log(sum);
+  if (p.has_lse)
+    reinterpret_cast<float*>(run.operands[SdpaProblem::kLse])[p.lse.strides.at(batch, head, position)] = lse;
+}
+
+inline void clear_rows(const SdpaRun& run, int batch, int head, Range rows) {
+  for (int position = rows.begin; position < rows.end; ++position)
+    store_row(run, batch, head, position, nullptr, 0, -kInfinity);
+}
+
+/// Divides a row's weighted sums by the sum of its weights, the sink's included, and writes it and its LSE.
+inline void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
+  const SideTensor& sinks = run.rules.sinks;
+  Sunk sunk{.lse = -kInfinity, .factor = 1};
+  if (sum != 0 && (run.problem.has_lse || sinks.data != nullptr)) sunk.lse = max * run.units.unit + std::log(sum);
+  if (sinks.data != nullptr) sunk = add_sink(sunk.lse, sinks.at(cursor.batch(), cursor.head()));
+  store_row(run, cursor.batch(), cursor.head(), cursor.position(), sum == 0 ? nullptr : row, sunk.factor / sum,
+            sunk.lse);
+}
+
+/// A row that has been through some of its keys, laid out as SdpaKernels::Attend says.
+class Part {
+ public:
+  Part(const SdpaRun& run, float* parts, int row)
+      : run_(run), sums_(parts + i64{row} * run.blocking.v_pitch), end_(sums_ + run.blocking.v_pitch) {}
+
+  [[nodiscard]] float* sums() const { return sums_; }
+  [[nodiscard]] float& max() const { return end_[-2]; }
+  [[nodiscard]] float& total() const { return end_[-1]; }
+
+  /// The pitch leaves room for the maximum and the total, but perhaps in the last vector of the sums.
+  void assign(const float* sums, float max, float total) const {
+    load_row(sums, 1, run_.problem.v_dim, sums_);
+    this->max() = max;
+    this->total() = total;
   }
+
+  /// Takes in the same row's part for other keys.
+  void absorb(const float* sums, float max, float total) const {
+    const float joint_max = greater(this->max(), max);
+    const Vec base = softmax_base(splat(joint_max));
+    const Vec own = softmax_weight(splat(this->max()), base, splat(run_.units.log2_unit));
+    const Vec other = softmax_weight(splat(max), base, splat(run_.units.log2_unit));
+    const float joint_total = hn::GetLane(own) * this->total() + hn::GetLane(other) * total;
+    for (int i = 0; i < run_.problem.v_dim; i += kLanes)
+      store(hn::MulAdd(other, load(sums + i), hn::Mul(own, load(sums_ + i))), sums_ + i);
+    this->max() = joint_max;
+    this->total() = joint_total;
+  }
+
+ private:
+  const SdpaRun& run_;
+  float* sums_;
+  float* end_;
+};
+
+/// Hands over a task's row that has been through all of the task's keys.
+HWY_INLINE void finish_row(const SdpaRun& run, float* parts, int row, const RowCursor& cursor, const float* sums,
+                           float max, float total) {
+  if (parts == nullptr) return store_result(run, cursor, sums, max, total);
+  Part(run, parts, row).assign(sums, max, total);
 }
 
-HWY_INLINE float* parts_of(const SdpaRun& run, const RowCursor& cursor) {
-  return run.parts + cursor.ordinal(run.problem) * run.blocking.splits * run.blocking.v_pitch;
-}
-
-/// Hands over a row that has been through all of its task's keys.
-HWY_INLINE void finish_row(const SdpaRun& run, const SdpaTask& task, const RowCursor& cursor, const float* row,
-                           float max, float sum) {
-  if (run.blocking.splits == 1) return store_result(run, cursor, row, max, sum);
-  const i64 pitch = run.blocking.v_pitch;
-  float* part = parts_of(run, cursor) + task.split * pitch;
-  load_row(row, 1, run.problem.v_dim, part);
-  part[pitch - 2] = max;
-  part[pitch - 1] = sum;
-}
-
-inline void merge_splits(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch) {
-  const i64 pitch = run.blocking.v_pitch;
-  const Vec factor = splat(run.problem.score_scale().log2_factor);
+inline void merge_splits(const SdpaRun& run, const SdpaTask& task, float* parts, i64 pitch) {
   RowCursor cursor(run.problem, task);
   for (int row = 0; row < task.rows; ++row, cursor.advance()) {
-    const float* parts = parts_of(run, cursor);
-    const float* const end = parts + run.blocking.splits * pitch;
-    float max = -kInfinity;
-    for (const float* part = parts; part < end; part += pitch) max = greater(max, part[pitch - 2]);
-
-    float sum = 0;
-    std::fill_n(scratch.o, pitch, 0.0F);
-    for (const float* part = parts; part < end; part += pitch) {
-      const Vec weight = softmax_weight(splat(part[pitch - 2]), softmax_base(splat(max)), factor);
-      sum += hn::GetLane(weight) * part[pitch - 1];
-      for (int i = 0; i < run.problem.v_dim; i += kLanes)
-        store(hn::MulAdd(weight, load(part + i), load(scratch.o + i)), scratch.o + i);
+    const Part first(run, parts, row);
+    for (int split = 1; split < task.splits; ++split) {
+      const Part other(run, parts + split * pitch, row);
+      first.absorb(other.sums(), other.max(), other.total());
     }
-    store_result(run, cursor, scratch.o, max, sum);
+    store_result(run, cursor, first.sums(), first.max(), first.total());
   }
 }
 

@@ -15,7 +15,8 @@ SdpaKernels kernels() {
           .panel_rows = kMaxVectors * kLanes,
           .many_rows = attend_many_rows,
           .few_rows = attend_few_rows,
-          .merge = merge_splits};
+          .merge = merge_splits,
+          .clear = clear_rows};
 }
 
 }  // namespace

@@ -1,29 +1,19 @@
 // What attention's planner and its SIMD code agree on.
 #pragma once
 
-#include "core/engine.hpp"
+#include "cpu/sdpa_rows.hpp"
 
 namespace fusium::cpu {
 
-/// Some rows of one KV head against a range of keys. The rows of a KV head are its query heads' rows interleaved: row r
-/// is position r / group of head r % group, so that they share each block of K and V.
-struct SdpaTask {
-  int batch;
-  int kv_head;
-  i64 row;
-  int rows;
-  int split;
-  int key_begin;
-  int key_end;
-};
+/// The most keys in a block.
+constexpr int kMaxBlockKeys = 144;
 
-struct SdpaBlocking {
-  int rows;  ///< In a task.
-  int keys;  ///< In a block, which is converted once for all of a task's rows.
-  int splits;
-  int qk_pitch;       ///< Floats from one row of Q or K to the next, in scratch.
-  int v_pitch;        ///< The same for V and O.
-  int score_columns;  ///< The rows whose scores are held at once.
+/// Up to three vectors of a task's rows.
+struct SdpaPanel {
+  int row;
+  int rows;
+  Reach reach;
+  bool started;
 };
 
 /// One thread's memory.
@@ -35,27 +25,24 @@ struct SdpaScratch {
   float* k;
   float* v;
   float* scores;
-  float* rows;  ///< One vector's worth of rows of Q or O, on their way through a transposition.
-};
-
-/// One run of a problem.
-struct SdpaRun {
-  const SdpaProblem& problem;
-  const SdpaBlocking& blocking;
-  std::span<std::byte* const> operands;
-  /// When keys are split: for each task's row and each split, v_pitch floats, with the row's max and sum at the end.
-  float* parts;
+  float* rows;  ///< A few rows of Q, O or the mask, on their way through a transposition.
+  RowFacts* facts;
+  SdpaPanel* panels;
 };
 
 struct SdpaKernels {
-  using Kernel = void(const SdpaRun&, const SdpaTask&, const SdpaScratch&);
+  /// Writes the task's rows of O and LSE or, if its keys are split, their `parts`. A row's part is v_pitch floats: its
+  /// weighted sums and, at the end, its maximum and the sum of its weights.
+  using Attend = void(const SdpaRun&, const SdpaTask&, const SdpaScratch&, float* parts);
 
   int lanes;
-  int panel_rows;  ///< The rows in a full panel of `many_rows`.
-  Kernel* many_rows;
-  Kernel* few_rows;
-  /// Joins a task's rows from all splits.
-  Kernel* merge;
+  int panel_rows;
+  Attend* many_rows;
+  Attend* few_rows;
+  /// Joins the parts of all of a task's splits, which are `pitch` floats apart, and writes the rows.
+  void (*merge)(const SdpaRun&, const SdpaTask&, float* parts, i64 pitch);
+  /// Gives zeros and -inf to rows that belong to no sequence.
+  void (*clear)(const SdpaRun&, int batch, int head, Range rows);
 };
 
 /// Those of the best instruction set.

@@ -13,126 +13,105 @@
 #include <algorithm>
 
 #include "cpu/microkernel-inl.hpp"
+#include "cpu/sdpa_cache-inl.hpp"
 #include "cpu/sdpa_common-inl.hpp"
+#include "cpu/sdpa_lookahead-inl.hpp"
+#include "cpu/sdpa_scores-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
-/// Fetches the rows that will be needed next, a few at a time, while a product keeps the processor busy. Rows that lie
-/// far apart, as in BSHD, escape the hardware's own prefetching.
-class Lookahead {
- public:
-  Lookahead(const SdpaRun& run, const SdpaTask& task)
-      : run_(run), task_(task), query_(run.problem, task), output_(query_) {}
-
-  void want_keys(int first, int count) {
-    key_ = first;
-    keys_left_ = count;
-  }
-  void want_queries(int first, int count) {
-    query_ = RowCursor(run_.problem, task_, first);
-    queries_left_ = count;
-  }
-  void want_outputs(int first, int count) {
-    output_ = RowCursor(run_.problem, task_, first);
-    outputs_left_ = count;
-  }
-
-  HWY_INLINE void step() {
-    if (keys_left_ > 0 || queries_left_ > 0 || outputs_left_ > 0) fetch_rows();
-  }
-
- private:
-  HWY_INLINE void fetch(SdpaProblem::Operand operand, i64 index, int columns, DType dtype) const {
-    const auto size = static_cast<i64>(size_of(dtype));
-    prefetch(run_.operands[operand] + index * size, columns * size);
-  }
-
-  HWY_NOINLINE void fetch_rows() {
-    const SdpaProblem& p = run_.problem;
-    if (keys_left_-- > 0) {
-      fetch(SdpaProblem::kK, p.k.strides.at(task_.batch, task_.kv_head, key_), p.head_dim, p.dtype);
-      fetch(SdpaProblem::kV, p.v.strides.at(task_.batch, task_.kv_head, key_++), p.v_dim, p.dtype);
-    }
-    if (queries_left_-- > 0) {
-      fetch(SdpaProblem::kQ, query_.index_in(p.q), p.head_dim, p.dtype);
-      query_.advance();
-    }
-    if (outputs_left_-- > 0) {
-      fetch(SdpaProblem::kO, output_.index_in(p.o), p.v_dim, p.out_dtype);
-      output_.advance();
-    }
-  }
-
-  const SdpaRun& run_;
-  const SdpaTask& task_;
-  RowCursor query_;
-  RowCursor output_;
-  int key_ = 0;
-  i64 keys_left_ = 0;
-  i64 queries_left_ = 0;
-  i64 outputs_left_ = 0;
-};
-
 template <Words32 kKind>
 class ManyRows {
  public:
-  ManyRows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch)
+  ManyRows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch, float* parts)
       : run_(run),
         p_(run.problem),
         task_(task),
         scratch_(scratch),
-        visibility_(p_.visibility()),
-        factor_(p_.score_scale().log2_factor),
+        parts_(parts),
+        k_(run, task, run.k),
+        v_(run, task, run.v),
         qk_pitch_(run.blocking.qk_pitch),
         v_pitch_(run.blocking.v_pitch),
         qk_steps_(ceil_div(p_.head_dim, kPerWord)),
-        ahead_(run, task) {}
+        values_(p_.v_in_k && kPerWord == 1 ? scratch.k : scratch.v),
+        values_pitch_(values_ == scratch.k ? qk_pitch_ : v_pitch_),
+        ahead_(run, task, k_, v_) {}
 
   void run() {
-    const int padded_rows = round_up(task_.rows, kLanes);
-    std::fill_n(scratch_.max, padded_rows, -kInfinity);
-    std::fill_n(scratch_.sum, padded_rows, 0.0F);
-    std::fill_n(scratch_.o, padded_rows * v_pitch_, 0.0F);
+    const std::span<SdpaPanel> panels = make_panels();
+    Reach reach;
+    for (const SdpaPanel& panel : panels) reach.add(panel.reach);
+    const Range share = task_.share_of(reach.some);
 
-    int key = task_.key_begin;
-    do {
-      const int end = lesser(key + run_.blocking.keys, task_.key_end);
-      const bool first = key == task_.key_begin;
-      const bool last = end == task_.key_end;
-      pack_keys(key, greater(end - key, 0));
-      ahead_.want_keys(end, lesser(run_.blocking.keys, task_.key_end - end));
-      for_each_panel([&](int row, int vectors) HWY_ATTR {
-        const int next_row = lesser(row + vectors * kLanes, task_.rows);
-        if (first) pack_queries(row, vectors);
-        if (first) ahead_.want_queries(next_row, lesser(kMaxVectors * kLanes, task_.rows - next_row));
-        if (last) ahead_.want_outputs(row, next_row - row);
-        if (const int count = lesser(end, key_end(next_row - 1)) - key; count > 0) {
-          if (vectors == 3) attend<3>(row, key, count);
-          if (vectors == 2) attend<2>(row, key, count);
-          if (vectors == 1) attend<1>(row, key, count);
-        }
-        if (last) finish(row, vectors);
-      });
-      key = end;
-    } while (key < task_.key_end);
+    for (Range block = first_run(reach, share); !block.empty();) {
+      const Range rest{block.end, share.end};
+      const Range next = first_run(reach, rest);
+      pack_keys(block);
+      ahead_.want_keys(next, ceil_div(kMaxRows<2>, static_cast<int>(panels.size())));
+      for (SdpaPanel& panel : panels) attend_block(panel, block, rest);
+      block = next;
+    }
+    for (SdpaPanel& panel : panels) {
+      if (panel.started) continue;
+      start(panel);
+      finish(panel);
+    }
   }
 
  private:
   static constexpr int kPerWord = kKind == Words32::pairs ? 2 : 1;
 
-  /// Calls body(first row, vectors). A single vector makes a poor tile, so the last four are two and two.
-  template <class Body>
-  void for_each_panel(const Body& body) const {
-    for (int row = 0; row < task_.rows;) {
-      const int left = ceil_div(task_.rows - row, kLanes);
-      const int vectors = left == 4 ? 2 : lesser(left, kMaxVectors);
-      body(row, vectors);
-      row += vectors * kLanes;
-    }
+  static i64 width_of(const SdpaPanel& panel) { return round_up(panel.rows, kLanes); }
+
+  [[nodiscard]] Range first_run(const Reach& reach, Range limits) const {
+    return reach.first_run(limits, run_.blocking.keys, run_.summaries.granule_log2);
   }
 
-  [[nodiscard]] int key_end(int row) const { return visibility_.end(RowCursor(p_, task_, row).position()); }
+  /// A single vector makes a poor tile, so the last four are two and two.
+  [[nodiscard]] std::span<SdpaPanel> make_panels() const {
+    SdpaPanel* end = scratch_.panels;
+    for (int row = 0; row < task_.rows;) {
+      const int left = task_.rows - row;
+      const int rows = lesser(left, (ceil_div(left, kLanes) == 4 ? 2 : kMaxVectors) * kLanes);
+      *end++ = {.row = row,
+                .rows = rows,
+                .reach = describe_rows(run_, task_, row, rows, scratch_.facts + row),
+                .started = false};
+      row += rows;
+    }
+    return {scratch_.panels, end};
+  }
+
+  /// A panel is read just before its first keys, and written just after its last, while it is in cache.
+  void attend_block(SdpaPanel& panel, Range block, Range rest) {
+    Range keys = first_run(panel.reach, block);
+    if (keys.empty()) return;
+    if (!panel.started) {
+      start(panel);
+      pack_queries(panel);
+      const int next_row = panel.row + panel.rows;
+      ahead_.want_queries(next_row, lesser(kMaxVectors * kLanes, task_.rows - next_row));
+    }
+    const bool last = first_run(panel.reach, rest).empty();
+    if (last) ahead_.want_outputs(panel.row, panel.rows);
+    for (; !keys.empty(); keys = first_run(panel.reach, {keys.end, block.end})) {
+      const int offset = (keys.begin - block.begin) / kPerWord * kPerWord;
+      keys.begin = block.begin + offset;
+      if (width_of(panel) == 3 * kLanes) attend<3>(panel, keys, offset);
+      if (width_of(panel) == 2 * kLanes) attend<2>(panel, keys, offset);
+      if (width_of(panel) == kLanes) attend<1>(panel, keys, offset);
+    }
+    if (last) finish(panel);
+  }
+
+  void start(SdpaPanel& panel) const {
+    std::fill_n(scratch_.max + panel.row, width_of(panel), -kInfinity);
+    std::fill_n(scratch_.sum + panel.row, width_of(panel), 0.0F);
+    std::fill_n(scratch_.o + panel.row * v_pitch_, width_of(panel) * round_up(p_.v_dim, kLanes), 0.0F);
+    panel.started = true;
+  }
 
   /// Turns rows of f32 that came from bf16 into rows of pairs, in place.
   void pair_columns(float* rows, int count) const {
@@ -141,8 +120,9 @@ class ManyRows {
     }
   }
 
-  void pack_queries(int row, int vectors) const {
-    const i64 width = i64{vectors} * kLanes;
+  void pack_queries(const SdpaPanel& panel) const {
+    const int row = panel.row;
+    const i64 width = width_of(panel);
     float* const rows = scratch_.rows;
     RowCursor cursor(p_, task_, row);
     for (int first = 0; first < width; first += kLanes) {
@@ -159,56 +139,52 @@ class ManyRows {
     }
   }
 
-  void pack_keys(int key, int count) const {
-    load_keys(run_, SdpaProblem::kK, task_, key, count, scratch_.k);
-    load_keys(run_, SdpaProblem::kV, task_, key, count, scratch_.v);
+  void pack_keys(Range block) const {
+    k_.convert(block, scratch_.k, qk_pitch_);
+    if (!p_.v_in_k) v_.convert(block, scratch_.v, v_pitch_);
     if constexpr (kKind == Words32::pairs) {
-      pair_columns(scratch_.k, count);
+      const int count = block.end - block.begin;
+      const i64 pitch = p_.v_in_k ? qk_pitch_ : v_pitch_;
       for (int row = 0; row < count; row += 2) {
-        const float* source = scratch_.v + row * v_pitch_;
+        const float* source = (p_.v_in_k ? scratch_.k : scratch_.v) + row * pitch;
         for (int i = 0; i < p_.v_dim; i += kLanes) {
-          const Vec second = row + 1 < count ? load(source + v_pitch_ + i) : hn::Zero(kF);
+          const Vec second = row + 1 < count ? load(source + pitch + i) : hn::Zero(kF);
           store(make_pairs(load(source + i), second), scratch_.v + row / 2 * v_pitch_ + i);
         }
       }
+      pair_columns(scratch_.k, count);
     }
   }
 
-  /// One panel against the first `count` keys of the block that starts at `key`.
+  /// One panel against a run of keys, which begins `offset` keys into the block.
   template <int kVectors>
-  void attend(int row, int key, int count) {
+  void attend(const SdpaPanel& panel, Range keys, int offset) {
+    const int row = panel.row;
+    const int count = keys.end - keys.begin;
+    const ScoreChanges changes(run_, panel.reach, keys);
+    if (changes.reads_mask()) ahead_.want_mask(scratch_.facts + row, panel.rows, keys);
     Vec max[kVectors];
     Vec shrink[kVectors];
-    for (int v = 0; v < kVectors; ++v) max[v] = load(scratch_.max + row + v * kLanes);
-    score<kVectors>(row, key, count, max);
+    score<kVectors>(row, scratch_.k + offset * qk_pitch_, count, max);
+    if (changes.any()) {
+      changes.apply_to_panel(scratch_.facts + row, panel.rows, kVectors * kLanes, scratch_.scores, scratch_.rows);
+      find_max<kVectors>(count, max);
+    }
     weigh<kVectors>(row, count, max, shrink);
-    add_values<kVectors>(row, count, shrink);
+    add_values<kVectors>(row, values_ + offset / kPerWord * values_pitch_, count, shrink);
   }
 
-  /// Fills scratch's scores, hides what each row may not see, and raises `max`.
+  /// Fills scratch's scores, and gives each row's greatest.
   template <int kVectors>
-  HWY_NOINLINE void score(int row, int key, int count, Vec (&max)[kVectors]) {
+  HWY_NOINLINE void score(int row, const float* k, int count, Vec (&max)[kVectors]) {
     constexpr i64 kWidth = i64{kVectors} * kLanes;
-    const int all_see = key_end(row) - key;
-    float ends[kWidth];  // Within the block, so floats hold them exactly.
-    if (all_see < count) {
-      RowCursor cursor(p_, task_, row);
-      for (int i = 0; i < kWidth; ++i, cursor.advance())
-        ends[i] = static_cast<float>(lesser(visibility_.end(cursor.position()) - key, count));
-    }
-
     const float* const q = scratch_.q + row * qk_pitch_;
     float* const scores = scratch_.scores;
+    for (Vec& each : max) each = splat(-kInfinity);
     cover<kMaxRows<kVectors>>(0, count, [&]<int kRows>(int first) FUSIUM_LAMBDA {
       ahead_.step();
       Tile<kRows, kVectors, kKind> tile;
-      tile.accumulate(scratch_.k + first * qk_pitch_, qk_pitch_, 1, q, kWidth, qk_steps_);
-      if (first + kRows > all_see) {
-        tile.for_each([&](int r, int v) FUSIUM_LAMBDA {
-          const auto visible = hn::Lt(splat(static_cast<float>(first + r)), load(ends + v * kLanes));
-          tile.sums[r][v] = hn::IfThenElse(visible, tile.sums[r][v], splat(-kInfinity));
-        });
-      }
+      tile.accumulate(k + first * qk_pitch_, qk_pitch_, 1, q, kWidth, qk_steps_);
       tile.for_each([&](int r, int v) FUSIUM_LAMBDA {
         store(tile.sums[r][v], scores + (first + r) * kWidth + v * kLanes);
         if (r > 0) tile.sums[0][v] = hn::Max(tile.sums[0][v], tile.sums[r][v]);
@@ -218,16 +194,29 @@ class ManyRows {
     });
   }
 
+  template <int kVectors>
+  HWY_INLINE void find_max(int count, Vec (&max)[kVectors]) const {
+    const float* const scores = scratch_.scores;
+    Bundle<kVectors> found = -kInfinity;
+    for (int key = 0; key < count; ++key) {
+      found = Bundle<kVectors>::of(
+          [&](int v) FUSIUM_LAMBDA { return hn::Max(found[v], load(scores + (key * kVectors + v) * kLanes)); });
+    }
+    for (int v = 0; v < kVectors; ++v) max[v] = found[v];
+  }
+
   /// Replaces the scores by their weights, and gives the factor by which earlier weights `shrink`.
   template <int kVectors>
-  HWY_NOINLINE void weigh(int row, int count, const Vec (&max)[kVectors], Vec (&shrink)[kVectors]) const {
+  HWY_NOINLINE void weigh(int row, int count, const Vec (&block_max)[kVectors], Vec (&shrink)[kVectors]) const {
     constexpr i64 kWidth = i64{kVectors} * kLanes;
-    const Vec factor = splat(factor_);
+    const Vec factor = splat(run_.units.log2_unit);
     constexpr int kTogether = 4;
     std::fill(scratch_.scores + count * kWidth, scratch_.scores + round_up(count, kTogether) * kWidth, -kInfinity);
     for (int v = 0; v < kVectors; ++v) {
       float* const scores = scratch_.scores + v * kLanes;
-      const Vec base = softmax_base(max[v]);
+      const int at = row + v * kLanes;
+      const Vec max = hn::Max(load(scratch_.max + at), block_max[v]);
+      const Vec base = softmax_base(max);
       Vec sum = hn::Zero(kF);
       for (int key = 0; key < count; key += kTogether) {
         const auto weights = softmax_weights(
@@ -240,21 +229,20 @@ class ManyRows {
                 scores + (key + i) / kPerWord * kWidth);
         }
       }
-      const int at = row + v * kLanes;
       shrink[v] = softmax_weight(load(scratch_.max + at), base, factor);
-      store(max[v], scratch_.max + at);
+      store(max, scratch_.max + at);
       store(hn::MulAdd(load(scratch_.sum + at), shrink[v], sum), scratch_.sum + at);
     }
   }
 
   /// Each block's sum starts from zero, which keeps long sums accurate.
   template <int kVectors>
-  HWY_NOINLINE void add_values(int row, int count, const Vec (&shrink)[kVectors]) const {
+  HWY_NOINLINE void add_values(int row, const float* values, int count, const Vec (&shrink)[kVectors]) const {
     constexpr i64 kWidth = i64{kVectors} * kLanes;
     float* const o = scratch_.o + row * v_pitch_;
     cover<kMaxRows<kVectors>>(0, p_.v_dim, [&]<int kRows>(int first) FUSIUM_LAMBDA {
       Tile<kRows, kVectors, kKind> tile;
-      tile.accumulate(scratch_.v + first, 1, v_pitch_, scratch_.scores, kWidth, ceil_div(count, kPerWord));
+      tile.accumulate(values + first, 1, values_pitch_, scratch_.scores, kWidth, ceil_div(count, kPerWord));
       tile.for_each([&](int r, int v) FUSIUM_LAMBDA {
         float* const at = o + (first + r) * kWidth + v * kLanes;
         store(hn::MulAdd(load(at), shrink[v], tile.sums[r][v]), at);
@@ -262,8 +250,9 @@ class ManyRows {
     });
   }
 
-  void finish(int row, int vectors) const {
-    const i64 width = i64{vectors} * kLanes;
+  void finish(const SdpaPanel& panel) const {
+    const int row = panel.row;
+    const i64 width = width_of(panel);
     float* const rows = scratch_.rows;
     RowCursor cursor(p_, task_, row);
     for (int first = 0; first < width; first += kLanes) {
@@ -274,7 +263,7 @@ class ManyRows {
         for (int i = 0; i < kLanes; ++i) store(square[i], rows + i * v_pitch_ + column);
       }
       for (int i = 0; i < lesser(task_.rows - row - first, kLanes); ++i, cursor.advance()) {
-        finish_row(run_, task_, cursor, rows + i * v_pitch_, scratch_.max[row + first + i],
+        finish_row(run_, parts_, row + first + i, cursor, rows + i * v_pitch_, scratch_.max[row + first + i],
                    scratch_.sum[row + first + i]);
       }
     }
@@ -284,19 +273,22 @@ class ManyRows {
   const SdpaProblem& p_;
   const SdpaTask& task_;
   const SdpaScratch scratch_;
-  const Visibility visibility_;
-  const float factor_;
+  float* const parts_;
+  const CacheReader k_;
+  const CacheReader v_;
   const i64 qk_pitch_;
   const i64 v_pitch_;
   const int qk_steps_;
+  const float* const values_;  ///< The block of V, which may be that of K.
+  const i64 values_pitch_;
   Lookahead ahead_;
 };
 
-inline void attend_many_rows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch) {
+inline void attend_many_rows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch, float* parts) {
   if constexpr (constexpr Words32 kBf16 = kHasPairs ? Words32::pairs : Words32::floats; kHasPairs) {
-    if (run.problem.dtype == DType::bf16) return ManyRows<kBf16>(run, task, scratch).run();
+    if (run.problem.dtype == DType::bf16) return ManyRows<kBf16>(run, task, scratch, parts).run();
   }
-  ManyRows<Words32::floats>(run, task, scratch).run();
+  ManyRows<Words32::floats>(run, task, scratch, parts).run();
 }
 
 }  // namespace fusium::cpu::HWY_NAMESPACE
