@@ -19,6 +19,7 @@ run: $(VENV)/.tools
 	cmake --build build -j$(JOBS) --target examples
 	build/examples/sdpa --verify-cpu
 	build/examples/layers --verify-cpu
+	build/examples/decode --verify-cpu
 
 build: $(VENV)/.tests
 	$(CONFIGURE) dev

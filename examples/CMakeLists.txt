@@ -1,5 +1,5 @@
 add_custom_target(examples)
-foreach(name sdpa layers)
+foreach(name sdpa layers decode)
   add_executable(example_${name} ${name}.cpp)
   target_link_libraries(example_${name} PRIVATE fusium::fusium)
   set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name})

@@ -65,16 +65,20 @@ struct Flags {
   }
 };
 
-/// A dense tensor of numbers drawn evenly from [low, high]: the same ones for the same seed on every device.
-inline fusium::Buffer random_buffer(const fusium::Device& device, const fusium::TensorDesc& desc, unsigned seed,
-                                    float low = 0, float high = 1) {
+/// Fills a dense tensor with numbers drawn evenly from [low, high]: the same ones for the same seed on every device.
+inline void fill_random(fusium::Buffer& buffer, const fusium::TensorDesc& desc, unsigned seed, float low, float high) {
   std::mt19937 generator(seed);
   std::vector<float> values(desc.elements());
   for (float& value : values) value = std::uniform_real_distribution<float>(low, high)(generator);
   std::vector<std::byte> bytes(desc.bytes());
   fusium::convert(values.data(), fusium::DType::f32, bytes.data(), desc.dtype, values.size());
-  fusium::Buffer buffer(device, bytes.size());
   buffer.copy_from_host(bytes.data(), bytes.size());
+}
+
+inline fusium::Buffer random_buffer(const fusium::Device& device, const fusium::TensorDesc& desc, unsigned seed,
+                                    float low = 0, float high = 1) {
+  fusium::Buffer buffer(device, desc.bytes());
+  fill_random(buffer, desc, seed, low, high);
   return buffer;
 }
 

@@ -10,7 +10,7 @@ def run(name, *flags):
     return subprocess.run([PROGRAMS / name, *flags], capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize(("name", "combinations"), [("sdpa", 6), ("layers", 12)])
+@pytest.mark.parametrize(("name", "combinations"), [("sdpa", 6), ("layers", 12), ("decode", 6)])
 def test_every_combination_is_verified(device, name, combinations):
     result = run(name, "--device", "cuda:0" if device == "cuda" else "cpu", "--verify-cpu")
     assert (result.returncode, result.stdout.count("verified")) == (0, combinations), result
