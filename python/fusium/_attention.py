@@ -66,7 +66,9 @@ def sdpa(
     Returns:
         (..., Hq, Lq, Dv), of q's kind and laid out like q; or that and the LSE.
     """
-    optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
+    optional: tuple[Any, ...] = ()
+    if not (mask is alibi is sinks is q_lengths is kv_lengths is q_offsets is kv_offsets is page_table is None):
+        optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
     arrays, nibbles, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap)
     if is_torch(q):
         import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
@@ -113,18 +115,16 @@ def sdpa_arguments(
     window: Window | None,
     softcap: float | None,
 ) -> tuple[Arrays, Nibbles, Settings]:
-    """Returns them as the native module takes them. `optional` has the arrays that _OPTIONAL names."""
+    """Returns them as the native module takes them. `optional` has the arrays that _OPTIONAL names, or is empty."""
     arrays = {"q": q, "k": k, "v": v}
     nibbles: Nibbles = {}
-    if not isinstance(causal, (int, str)) or causal not in _CAUSAL:
+    if causal not in _CAUSAL:
         raise Error(f"causal is {causal!r}; expected False, True, 'top_left' or 'bottom_right'")
-    for array in optional:
-        if array is not None:  # The plain call is spared this.
-            _add_optional(arrays, optional, causal)
-            break
-    if isinstance(k, Quantized):
+    if optional:
+        _add_optional(arrays, optional, causal)
+    if type(k) is Quantized:
         _add_quantized(arrays, nibbles, "k")
-    if isinstance(v, Quantized):
+    if type(v) is Quantized:
         _add_quantized(arrays, nibbles, "v")
     if scale is not None and not isinstance(scale, (float, int, Real)):
         arrays["scale"], scale = scale, None
@@ -165,6 +165,6 @@ def _add_quantized(arrays: Arrays, nibbles: Nibbles, name: str) -> None:
 def _sides(window: Any) -> Window:
     if isinstance(window, (tuple, list)) and len(window) == 2:
         left, right = window
-        if all(side is None or (isinstance(side, (int, Integral)) and side >= 0) for side in window):
+        if all(side is None or (isinstance(side, (int, Integral)) and int(side) >= 0) for side in window):
             return None if left is None else min(left, _LONGEST), None if right is None else min(right, _LONGEST)
     raise Error(f"window is {window!r}; expected (left, right), each a number of keys or None for all")

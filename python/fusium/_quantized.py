@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
 
@@ -43,6 +43,7 @@ def _columns(array: Any) -> int:
     return columns
 
 
+@final
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """K or V, of shape (..., H, L, D), as integers that stand for (data - zero_points) * scales.

@@ -63,8 +63,10 @@ void Array::describe(std::string_view name, const DLTensor& tensor) {
   }
   data_ = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   const auto rank = static_cast<std::size_t>(tensor.ndim);
-  desc_ = TensorDesc(to_dtype(name, tensor.dtype), Dims(std::span<const i64>(tensor.shape, rank)));
-  if (tensor.strides != nullptr) desc_.strides = std::span<const i64>(tensor.strides, rank);
+  desc_.dtype = to_dtype(name, tensor.dtype);
+  desc_.shape = std::span<const i64>(tensor.shape, rank);
+  desc_.strides = tensor.strides != nullptr ? Dims(std::span<const i64>(tensor.strides, rank))
+                                            : TensorDesc(desc_.dtype, desc_.shape).strides;
   desc_.alignment = alignment_after(TensorDesc::default_alignment, reinterpret_cast<std::intptr_t>(data_));
 }
 

@@ -16,6 +16,15 @@ nb::object to_tuple(const Dims& dims) {
   return tuple;
 }
 
+/// How many columns a floating array has, if they are the first ones of `whole`.
+std::optional<i64> leading_columns(const Array& part, const Array& whole) {
+  if (part.data() != whole.data() || !is_floating(part.desc().dtype)) return std::nullopt;
+  TensorDesc widened = part.desc();
+  if (widened.rank() < 2 || widened.rank() != whole.desc().rank() || widened.elements() == 0) return std::nullopt;
+  const i64 columns = std::exchange(widened.shape[-1], whole.desc().shape[-1]);
+  return widened == whole.desc() && columns <= widened.shape[-1] ? std::optional(columns) : std::nullopt;
+}
+
 /// 4-bit elements are kept in arrays of bytes.
 TensorDesc as_allocated(TensorDesc desc) {
   if (bits_of(desc.dtype) != 4) return desc;
@@ -104,27 +113,21 @@ void Call::inputs(const nb::dict& arrays, const nb::dict& nibbles) {
       argument.array.split_bytes(name, static_cast<DType>(dtype), columns);
     }
     key_.append(name).push_back(' ');
-    add(argument);
+    add(std::move(argument));
   }
 }
 
 std::optional<i64> Call::drop_if_columns_of(std::string_view part, std::string_view whole) {
   const auto narrow = std::ranges::find(arguments_, part, &Argument::name);
   const Array& wide = std::ranges::find(arguments_, whole, &Argument::name)->array;
-  TensorDesc desc = narrow->array.desc();
-  std::optional<i64> columns;
-  if (narrow->array.data() == wide.data() && is_floating(desc.dtype) && desc.rank() > 1 &&
-      desc.rank() == wide.desc().rank() && desc.elements() > 0) {
-    const i64 own = std::exchange(desc.shape[-1], wide.desc().shape[-1]);
-    if (desc == wide.desc() && own <= desc.shape[-1]) columns = own;
-  }
+  const std::optional<i64> columns = leading_columns(narrow->array, wide);
   option(columns);
   if (columns) arguments_.erase(narrow);
   return columns;
 }
 
-void Call::add(const Argument& argument) {
-  const auto& [name, object, array] = arguments_.emplace_back(argument);
+void Call::add(Argument&& argument) {
+  const auto& [name, object, array] = arguments_.emplace_back(std::move(argument));
   if (const Argument& first = arguments_.front(); array.device() != first.array.device()) {
     invalid("'{}' is on {}; expected {}, where '{}' is", name, array.device().name(), first.array.device().name(),
             first.name);
@@ -184,7 +187,8 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
 nb::object Call::run(const Define& define) {
   const Argument& first = arguments_.front();
   const bool on_cpu = first.array.device().kind() == DeviceKind::cpu;
-  const Device device = first.array.device(on_cpu ? nb::cast<int>(host_.attr("threads")()) : 0);
+  static const nb::handle threads = PyUnicode_InternFromString("threads");
+  const Device device = first.array.device(on_cpu ? nb::cast<int>(host_.attr(threads)()) : 0);
   option(device.index());
   option(device.threads());
 

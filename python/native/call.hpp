@@ -80,7 +80,7 @@ class Call {
     Array array;
   };
 
-  void add(const Argument& argument);
+  void add(Argument&& argument);
   [[nodiscard]] std::shared_ptr<const PreparedCall> prepare(const Define& define, const Device& device) const;
 
   nb::handle host_;

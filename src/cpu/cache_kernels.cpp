@@ -48,8 +48,10 @@ HWY_INLINE void widen_row(const NewTokens& source, const void* data, i64 index, 
 
 HWY_INLINE void narrow_row(const float* values, int count, DType dtype, void* data, i64 index, i64 stride) {
   with_element_type(dtype, [&]<class T>(T) FUSIUM_LAMBDA {
-    for (int i = 0; i < count; i += kLanes)
-      store(load(values + i), static_cast<T*>(data) + index + i * stride, stride, count - i);
+    T* const row = static_cast<T*>(data) + index;
+    int i = 0;
+    for (; stride == 1 && i + kLanes <= count; i += kLanes) store(load(values + i), row + i);
+    for (; i < count; i += kLanes) store(load(values + i), row + i * stride, stride, count - i);
   });
 }
 
@@ -151,10 +153,20 @@ void scan_rows(const NewTokens& source, const void* data, int head, i64 begin, i
   if (begin >= end) return;
   const int count = source.columns;
   HWY_ALIGN float values[kMaxColumns];
+  HWY_ALIGN u32 lows[kMaxColumns];
+  HWY_ALIGN int highs[kMaxColumns];
+  std::fill_n(lows, count, Extremes().low);
+  std::fill_n(highs, count, Extremes().high);
   for (Cursor at(begin, 1, source.tokens); begin < end; ++begin, at.advance()) {
     widen_row(source, data, source.strides.at(at.batch, head, at.row), values);
-    for (int i = 0; i < count; ++i) columns[i].include(values[i]);
+    for (int i = 0; i < count; ++i) {
+      Extremes column{lows[i], highs[i]};
+      column.include(values[i]);
+      lows[i] = column.low;
+      highs[i] = column.high;
+    }
   }
+  for (int i = 0; i < count; ++i) columns[i].include(Extremes{lows[i], highs[i]});
 }
 
 void merge_rows(const MergeProblem& p, std::span<std::byte* const> operands, i64 begin, i64 end) {
@@ -170,12 +182,15 @@ void merge_rows(const MergeProblem& p, std::span<std::byte* const> operands, i64
     for (int i = 0; i < columns; i += kLanes) store(hn::Zero(kF), sums + i);
     for (std::size_t part = 0; part < p.parts.size(); ++part) {
       if (!MergedRow::counts(lse(part))) continue;
-      const float weight = row.weigh(lse(part));
+      const Vec weight = splat(row.weigh(lse(part)));
       with_element_type(p.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
         const T* o = reinterpret_cast<const T*>(operands[kFirstPart + 2 * part]) + at.in(p.parts[part].o);
         const i64 stride = p.parts[part].o.strides.column;
-        for (int i = 0; i < columns; i += kLanes)
-          store(hn::MulAdd(load(o + i * stride, stride, columns - i), splat(weight), load(sums + i)), sums + i);
+        const auto add = [&](Vec values, int i)
+                             FUSIUM_LAMBDA { store(hn::MulAdd(values, weight, load(sums + i)), sums + i); };
+        int i = 0;
+        for (; stride == 1 && i + kLanes <= columns; i += kLanes) add(load(o + i), i);
+        for (; i < columns; i += kLanes) add(load(o + i * stride, stride, columns - i), i);
       });
     }
     const Vec factor = splat(row.factor());

@@ -47,6 +47,8 @@ class Attention:
         self.bshd = case.choice("layout", {"bhsd": False, "bshd": True})
         self.masking = Masking(case, self.dtype, device)
         self.sinks = torch.randn(case["heads"], device=device) + 3 if case.get("sinks") else None
+        if case.get("v_in_k") and (case.get("kv_dtype") or case["v_dim"] > case["head_dim"]):
+            raise Error(f"case {case.name!r} has v_in_k; expected no kv_dtype, and a v_dim of at most head_dim")
         if case.get("page_size") and case["kv_len"] % case["page_size"] != 0:
             raise Error(f"case {case.name!r} has page_size {case['page_size']}; expected a divisor of kv_len")
 

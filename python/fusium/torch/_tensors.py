@@ -33,10 +33,12 @@ def _all_plain(*tensors: Any) -> bool:
     """Says whether these are just strided memory, which the native module can take without the dispatcher."""
     if torch.compiler.is_compiling():
         return False
+    followed = forward_ad._current_level >= 0
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
             return False
-    return not wants_gradient(*tensors)
+        followed = followed or tensor.requires_grad
+    return not (followed and wants_gradient(*tensors))
 
 
 def _check(**tensors: Any) -> None:
