@@ -36,6 +36,9 @@ class Host(Protocol):
     def empty(self, like: Any, shape: Shape, strides: Shape, dtype: int) -> Any:
         """Returns an array on `like`'s device. `strides` are dense, in elements; `dtype` is one of DTYPE_CODES."""
 
+    def empty_like(self, like: Any, /) -> Any:
+        """Is quicker where the result has the type, shape and dense strides of `like`."""
+
     def threads(self) -> int:
         """Returns the most CPU threads to use, or 0 for OpenMP's limit."""
 
@@ -50,6 +53,9 @@ class NumpyHost:
             raise Error("a result is bf16, which NumPy lacks; expected f16 or f32")
         element = np.dtype(self._dtypes[dtype])
         return np.ndarray(shape, element, strides=[stride * element.itemsize for stride in strides])
+
+    def empty_like(self, like: Any, /) -> Any:
+        return np.ndarray(like.shape, like.dtype, strides=like.strides)
 
     def threads(self) -> int:
         return 0

@@ -36,15 +36,22 @@ TensorDesc as_allocated(TensorDesc desc) {
 
 /// The arguments of Host.empty.
 struct Allocation {
-  explicit Allocation(const TensorDesc& desc)
-      : shape(to_tuple(desc.shape)), strides(to_tuple(desc.strides)), dtype(nb::int_(static_cast<int>(desc.dtype))) {}
+  /// `model` describes the array that `make` will be given, if that is known.
+  explicit Allocation(const TensorDesc& desc, const TensorDesc* model = nullptr)
+      : shape(to_tuple(desc.shape)),
+        strides(to_tuple(desc.strides)),
+        dtype(nb::int_(static_cast<int>(desc.dtype))),
+        alike(model != nullptr && desc.dtype == model->dtype && desc.shape == model->shape &&
+              desc.strides == model->strides) {}
 
   [[nodiscard]] nb::object make(nb::handle host, nb::handle like) const {
     static const nb::handle empty = PyUnicode_InternFromString("empty");
-    return host.attr(empty)(like, shape, strides, dtype);
+    static const nb::handle empty_like = PyUnicode_InternFromString("empty_like");
+    return alike ? host.attr(empty_like)(like) : host.attr(empty)(like, shape, strides, dtype);
   }
 
   nb::object shape, strides, dtype;
+  bool alike;
 };
 
 }  // namespace
@@ -108,7 +115,7 @@ void Call::inputs(const nb::dict& arrays, const nb::dict& nibbles) {
   for (const auto [key, object] : arrays) {
     const auto name = nb::cast<std::string_view>(key);
     Argument argument{name, object, Array(name, object)};
-    if (nibbles.size() > 0 && nibbles.contains(key)) {
+    if (!nibbles.empty() && nibbles.contains(key)) {
       const auto [dtype, columns] = nb::cast<std::tuple<int, i64>>(nibbles[key]);
       argument.array.split_bytes(name, static_cast<DType>(dtype), columns);
     }
@@ -168,7 +175,7 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
   for (const Tensor& result : define(graph, tensors)) {
     const bool given = tensors.size() < arguments_.size();
     graph.output(result, given ? arguments_.back().array.desc() : result.desc());
-    if (!given) results.emplace_back(as_allocated(result.desc()));
+    if (!given) results.emplace_back(as_allocated(result.desc()), &arguments_.front().array.desc());
     tensors.push_back(result);
   }
 

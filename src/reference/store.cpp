@@ -64,8 +64,9 @@ class Row {
     const double below = zero.high - levels.low;
     const double height = above > 0 ? values.high : 0;
     const double depth = below > 0 ? std::abs(values.low) : 0;
-    const double least = f32(std::max({2 * f32(height / 2 + depth / 2) / (levels.high - levels.low),
-                                       height / std::max(above, 1.0), depth / std::max(below, 1.0)}));
+    const double span = height + depth > 1 ? 2 * f32((height + depth) / 2) : f32(height + depth);
+    const double least =
+        f32(std::max({span / (levels.high - levels.low), height / std::max(above, 1.0), depth / std::max(below, 1.0)}));
     const double scale = values.finite ? rounded_up(least, cache_.scales->dtype) : std::nan("");
     store_element(data_[1], cache_.scales->dtype, index(*cache_.scales, group), scale);
 

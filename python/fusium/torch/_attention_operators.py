@@ -35,7 +35,7 @@ def _sdpa_results(arrays: Arrays, nibbles: Nibbles, return_lse: bool, dtype: tor
         batches = [arrays["page_table"].shape[:-1]]
     heads = [t.shape[-3] for t in (q, k, v) if t.dim() > 2]
     leading = torch.broadcast_shapes(q.shape[:-3], *batches)
-    rows = (*leading, *([max([1, *heads])] if heads or leading else []), q.shape[-2])
+    rows = (*leading, *([max(heads)] if heads else [1] if leading else []), q.shape[-2])
     columns = nibbles["v"][1] if "v" in nibbles else v.shape[-1]
     if q.dim() == len(rows) + 1 > 2 and q.stride(-3) < q.stride(-2):
         o = q.new_empty((*rows[:-2], rows[-1], rows[-2], columns), dtype=dtype).transpose(-3, -2)

@@ -1,4 +1,4 @@
-// How numbers become integers. Every step is one f32 operation that no compiler can fuse with the next, so all devices
+// How numbers become integers. No inexact product feeds a sum, where a compiler could fuse the two, so all devices
 // write the same bytes.
 #pragma once
 
@@ -61,7 +61,8 @@ FUSIUM_PORTABLE float least_scale(Extremes extremes, Levels data, Levels zero_po
   const float height = above > 0 ? float_from_bits(extremes.high) : 0;
   const float depth = below > 0 ? float_from_bits(extremes.low & 0x7fffffff) : 0;
   const float steps = data.highest - data.lowest;
-  float scale = (height / 2 + depth / 2) / (steps / 2);  // The halves cannot overflow.
+  const float unit = greater(height, depth) > 1 ? 0.5F : 1;  // Exact, and keeps the sum from overflowing.
+  float scale = (height * unit + depth * unit) / (steps * unit);
   if (above > 0 && above < steps) scale = greater(scale, height / above);
   if (below > 0 && below < steps) scale = greater(scale, depth / below);
   return scale;
