@@ -19,18 +19,25 @@ constexpr int kLineFloats = kLineBytes / sizeof(float);
 int pitch_for(int columns) { return (ceil_div(columns + 2, kLineFloats) | 1) * kLineFloats; }
 
 SdpaBlocking choose_blocking(const SdpaProblem& p, const SdpaKernels& kernels) {
-  // A task's Q and O have to stay in L2, beside a block of K and V.
-  constexpr int kRowFloats = (448 << 10) / sizeof(float);
-  constexpr int kKeyFloats = (320 << 10) / sizeof(float);
   const int qk_pitch = pitch_for(p.head_dim);
   const int v_pitch = pitch_for(p.v_dim);
-  const int panels = greater(kRowFloats / (qk_pitch + v_pitch) / kernels.panel_rows, 1);
-  const i64 head_rows = round_up(i64{p.q_len} * p.group(), kernels.lanes);
-  return {.few_rows = greater(kernels.lanes * 3 / 4, 8),
-          .lanes = kernels.lanes,
-          .panel_rows = kernels.panel_rows,
-          .rows = static_cast<int>(lesser(head_rows, panels * kernels.panel_rows)),
-          .keys = std::clamp(kKeyFloats / (qk_pitch + v_pitch) / 48 * 48, 48, kMaxBlockKeys),
+  // A task's Q and O have to stay in L2, beside a block of K and V.
+  const auto fit = [&](int bytes, int unit) { return greater(bytes / (qk_pitch + v_pitch) / 4 / unit, 1) * unit; };
+  const int most_rows = fit(448 << 10, kernels.panel_rows);
+  const int keys = lesser(fit(320 << 10, kMaxBlockKeys / 3), kMaxBlockKeys);
+
+  // Where a token's heads lie side by side, decoding one head at a time would read memory in scraps.
+  const bool heads_adjoin = p.k.strides.column == 1 && p.k.strides.head < p.k.strides.row;
+  const int kv_heads = heads_adjoin ? lesser(p.kv_heads, 32) : 1;
+  const i64 head_rows = i64{p.q_len} * p.group();
+  const auto few_rows_in_all = static_cast<int>(lesser(lesser(head_rows, kFewRows) * kv_heads, 128));
+  const auto rows = static_cast<int>(round_up(lesser(greater(head_rows, few_rows_in_all), most_rows), kernels.lanes));
+  return {.panel_rows = kernels.panel_rows,
+          .rows = rows,
+          .split_rows = lesser(rows, greater(few_rows_in_all, kernels.panel_rows)),
+          .kv_heads = kv_heads,
+          .keys = keys,
+          .few_keys = lesser(2 * keys, kMaxBlockKeys),
           .qk_pitch = qk_pitch,
           .v_pitch = v_pitch};
 }
@@ -75,7 +82,7 @@ class SdpaStep final : public Step {
         scan_(p),
         threads_(choose_threads(p, threads)),
         slots_(SdpaSchedule::slots(threads_)),
-        slot_floats_(i64{lesser(blocking_.rows, blocking_.panel_rows)} * blocking_.v_pitch) {
+        slot_floats_(i64{blocking_.split_rows} * blocking_.v_pitch) {
     Carver carver;
     carve_scratch(carver);
     scratch_bytes_ = carver.used();
@@ -129,24 +136,23 @@ class SdpaStep final : public Step {
 
   SdpaScratch carve_scratch(Carver& carver) const {
     const SdpaBlocking& b = blocking_;
-    const i64 keys = greater(b.keys, 64);
     return {.q = carver.take<float>(i64{b.rows} * b.qk_pitch),
             .o = carver.take<float>(i64{b.rows} * b.v_pitch),
             .max = carver.take<float>(b.rows),
             .sum = carver.take<float>(b.rows),
-            .k = carver.take<float>(keys * greater(b.qk_pitch, b.v_pitch)),
-            .v = carver.take<float>(keys * b.v_pitch),
-            .scores = carver.take<float>(keys * b.panel_rows),
-            .rows = carver.take<float>(greater(b.lanes, b.few_rows) * std::max({b.qk_pitch, b.v_pitch, kMaxBlockKeys})),
+            .k = carver.take<float>(b.few_keys * greater(b.qk_pitch, b.v_pitch)),
+            .v = carver.take<float>(greater(b.keys, b.split_rows) * b.v_pitch),
+            .scores = carver.take<float>(kScorePitch * greater(b.panel_rows, kFewRows)),
+            .rows = carver.take<float>(kernels_.lanes * std::max({b.qk_pitch, b.v_pitch, kMaxBlockKeys})),
             .facts = carver.take<RowFacts>(b.rows),
-            .panels = carver.take<SdpaPanel>(b.rows / b.lanes)};
+            .panels = carver.take<SdpaPanel>(b.rows / kernels_.lanes)};
   }
 
   /// Whichever split ends last merges them all, always in the same order.
   void attend(const SdpaRun& run, const SdpaTask& task, const Workspace& workspace, int worker) const {
     Carver carver(workspace.scratch + worker * scratch_bytes_);
     float* const parts = workspace.parts + task.first_slot * slot_floats_;
-    SdpaKernels::Attend* const kernel = task.rows <= blocking_.few_rows ? kernels_.few_rows : kernels_.many_rows;
+    SdpaKernels::Attend* const kernel = task.rows <= kFewRows ? kernels_.few_rows : kernels_.many_rows;
     kernel(run, task, carve_scratch(carver), task.splits == 1 ? nullptr : parts + task.split * slot_floats_);
     if (task.splits > 1 && ++std::atomic_ref(workspace.arrivals[task.first_slot]) == task.splits)
       kernels_.merge(run, task, parts, slot_floats_);

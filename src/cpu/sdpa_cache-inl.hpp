@@ -6,7 +6,8 @@
 #define FUSIUM_CPU_SDPA_CACHE_INL
 #endif
 
-#include "cpu/sdpa_run.hpp"
+#include "cpu/microkernel-inl.hpp"
+#include "cpu/sdpa_kernels.hpp"
 #include "cpu/side_tensor-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -22,58 +23,74 @@ HWY_INLINE Vec dequantized(Vec stored, Vec zero_point, Vec scale) {
 /// One sequence and head of K or of V.
 class CacheReader {
  public:
-  CacheReader(const SdpaRun& run, const SdpaTask& task, const KvTensor& tensor)
+  CacheReader(const KvTensor& tensor, const PageTable& pages, int batch, int head)
       : tensor_(tensor),
-        pages_(run.pages),
-        batch_(task.batch),
-        head_(task.kv_head),
-        groups_(tensor.columns / tensor.group) {}
+        pages_(pages),
+        batch_(batch),
+        head_(head),
+        groups_(tensor.columns / tensor.group),
+        bits_(bits_of(tensor.values.kind)) {}
 
   /// Whether its rows are whole vectors of floating-point numbers.
-  [[nodiscard]] bool readable_in_place() const { return !quantized() && whole_vectors(); }
+  [[nodiscard]] bool readable_in_place() const { return !quantized() && contiguous() && tensor_.columns % kLanes == 0; }
 
-  template <class T>
-  HWY_INLINE void locate_rows(Range keys, const T** rows) const {
-    const i64 stride = tensor_.values.strides.row;
+  /// The bytes of a row, or 0 unless it is contiguous.
+  [[nodiscard]] int row_bytes() const { return contiguous() ? tensor_.columns * bits_ / 8 : 0; }
+
+  [[nodiscard]] i64 head_pitch() const { return tensor_.values.strides.head * bits_ >> 3; }
+
+  /// Where each of these keys' rows begins.
+  HWY_INLINE void locate_rows(Range keys, const std::byte** rows) const {
+    const i64 pitch = tensor_.values.strides.row * bits_ >> 3;
     for_each_stretch(keys, [&](TokenPlace place, int first, int count) FUSIUM_LAMBDA {
-      const T* const start = static_cast<const T*>(tensor_.values.data) + start_of(tensor_.values, place);
-      for (int i = 0; i < count; ++i) rows[first + i] = start + i * stride;
+      const std::byte* row = row_at(place);
+      for (int i = 0; i < count; ++i, row += pitch) rows[first + i] = row;
     });
   }
 
   /// Converts these keys' rows to f32, and pads each with zeros to whole vectors.
   HWY_NOINLINE void convert(Range keys, float* target, i64 pitch) const {
     if (tensor_.columns == 0) return;
+    if (quantized() && contiguous() && tensor_.columns % kBatch == 0 && tensor_.group % kLanes == 0 &&
+        groups_ <= kMaxGroups) {
+      return with_one_of<Kind::u8, Kind::s8, Kind::u4, Kind::s4>(tensor_.values.kind, [&]<Kind kKind>() FUSIUM_LAMBDA {
+        if (tensor_.group % kBatch == 0) return convert_by_group<kKind, kBatchVectors>(keys, target, pitch);
+        convert_by_group<kKind, 1>(keys, target, pitch);
+      });
+    }
     for_each_stretch(keys, [&](TokenPlace place, int first, int count) FUSIUM_LAMBDA {
-      float* const rows = target + first * pitch;
-      if (!quantized()) return convert_plain(place, count, rows, pitch);
-      if (!whole_vectors() || tensor_.group % kLanes != 0) return convert_by_column(place, count, rows, pitch);
-      with_kind<Kind::u8, Kind::s8, Kind::u4, Kind::s4>(
-          tensor_.values.kind, [&]<Kind kKind>() FUSIUM_LAMBDA { convert_by_group<kKind>(place, count, rows, pitch); });
+      if (quantized()) return convert_by_column(place, count, target + first * pitch, pitch);
+      convert_plain(place, count, target + first * pitch, pitch);
     });
   }
 
-  /// Starts bringing all that these keys need into L2.
-  HWY_NOINLINE void prefetch(Range keys) const {
+  /// Starts bringing these keys' scales and zero points into L2.
+  HWY_INLINE void prefetch_factors(Range keys, int heads) const {
+    if (!quantized()) return;
     for_each_stretch(keys, [&](TokenPlace place, int, int count) FUSIUM_LAMBDA {
-      prefetch_elements(tensor_.values, start_of(tensor_.values, place), count, tensor_.columns);
       for (const SideTensor* side : {&tensor_.scales, &tensor_.zero_points}) {
-        if (side->data != nullptr) prefetch_elements(*side, start_of(*side, place), count, groups_);
+        if (side->data == nullptr) continue;
+        const i64 head_stride = side->strides.head;
+        const bool adjoin = head_stride <= groups_;
+        for (int head = 0; head < (adjoin ? 1 : heads); ++head)
+          prefetch_elements(*side, start_of(*side, place) + head * head_stride, count,
+                            adjoin ? groups_ * heads : groups_);
       }
     });
   }
 
  private:
-  /// Scales or zero points, converted at once.
-  static constexpr int kFactors = 1024;
-  static_assert(kFactors >= SdpaProblem::kMaxHeadSize + kLanes);
+  static constexpr int kMaxGroups = SdpaProblem::kMaxHeadSize / kBatch;  ///< For convert_by_group.
+  /// Room for a row's floats, and for a vector stored at their end.
+  static constexpr int kRowRoom = SdpaProblem::kMaxHeadSize + kLanes;
 
   [[nodiscard]] bool quantized() const { return tensor_.scales.data != nullptr; }
-  [[nodiscard]] bool whole_vectors() const {
-    return tensor_.values.strides.column == 1 && tensor_.columns % kLanes == 0;
-  }
+  [[nodiscard]] bool contiguous() const { return tensor_.values.strides.column == 1; }
   [[nodiscard]] i64 start_of(const SideTensor& side, TokenPlace place) const {
     return side.strides.at(place.outer, head_, place.row);
+  }
+  [[nodiscard]] const std::byte* row_at(TokenPlace place) const {
+    return static_cast<const std::byte*>(tensor_.values.data) + (start_of(tensor_.values, place) * bits_ >> 3);
   }
 
   /// Calls body(place, index among `keys`, count) for each stretch of them that lies in one page.
@@ -118,46 +135,47 @@ class CacheReader {
     for (int i = 0; i < rows * groups_; i += kLanes) store(hn::Zero(kF), target + i);
   }
 
-  /// For groups of whole vectors.
-  template <Kind kKind>
-  HWY_NOINLINE void convert_by_group(TokenPlace place, int count, float* HWY_RESTRICT target, i64 pitch) const {
-    const Elements<kKind> elements;
-    const SideTensor values = tensor_.values;
-    const int columns = tensor_.columns;
-    const int group = tensor_.group;
-    HWY_ALIGN float scales[kFactors];
-    HWY_ALIGN float zero_points[kFactors];
-    while (count > 0) {
-      const int rows = count * groups_ <= kFactors ? count : kFactors / groups_;
-      read_factors(tensor_.scales, place, rows, scales);
-      read_factors(tensor_.zero_points, place, rows, zero_points);
-      i64 start = start_of(values, place);
-      for (int row = 0, factor = 0; row < rows; ++row, start += values.strides.row, target += pitch) {
-        const u8* const source = static_cast<const u8*>(values.data) + (start * bits_of(kKind) >> 3);
-        for (int first = 0; first < columns; first += group, ++factor) {
-          const Vec zero_point = hn::Add(splat(zero_points[factor]), elements.offset());
-          const Vec scale = splat(scales[factor]);
-          const auto step = [&](i64 column) FUSIUM_LAMBDA {
-            store(dequantized(elements.load(source, column), zero_point, scale), target + column);
-          };
-          i64 column = first;
-          for (; column + 4 * kLanes <= first + group; column += 4 * kLanes) {
-            FUSIUM_UNROLL
-            for (int i = 0; i < 4; ++i) step(column + i * kLanes);
-          }
-          for (; column < first + group; column += kLanes) step(column);
-        }
+  /// For groups that are multiples of kSpan vectors. A value is one multiply-add away from its group's origin, the
+  /// value of a stored 0.
+  template <Kind kKind, int kSpan>
+  HWY_NOINLINE void convert_by_group(Range keys, float* HWY_RESTRICT target, i64 pitch) const {
+    constexpr int kRoom = kMaxBlockKeys * kMaxGroups + kLanes;
+    const i64 count = keys.end - keys.begin;
+    const i64 groups = groups_;
+    HWY_ALIGN float scales[kRoom];
+    HWY_ALIGN float origins[kRoom];
+    const std::byte* rows[kMaxBlockKeys];
+    locate_rows(keys, rows);
+    for_each_stretch(keys, [&](TokenPlace place, int first, int size) FUSIUM_LAMBDA {
+      read_factors(tensor_.scales, place, size, scales + first * groups);
+      read_factors(tensor_.zero_points, place, size, origins + first * groups);
+    });
+    for (int i = 0; i < count * groups; i += kLanes)
+      store(dequantized(splat(-excess_of(kKind)), load(origins + i), load(scales + i)), origins + i);
+
+    cover<greater(8 / kBatchVectors, 1)>(0, tensor_.columns / kBatch, [&]<int kBatches>(int first) FUSIUM_LAMBDA {
+      using Values = Bundle<kBatches * kBatchVectors>;
+      i64 group_of[kBatches * kBatchVectors / kSpan];
+      for (int i = 0; i < std::ssize(group_of); ++i)
+        group_of[i] = (first * kBatch + i * kSpan * kLanes) / tensor_.group;
+      const i64 column = i64{first} * kBatch;
+      for (i64 row = 0; row < count; ++row) {
+        const auto spread = [&](const float* factors) FUSIUM_LAMBDA {
+          return Values::of([&](int v) FUSIUM_LAMBDA { return splat(factors[row * groups + group_of[v / kSpan]]); });
+        };
+        const Values stored = convert_batches<kKind, kBatches>(rows[row] + column * bits_of(kKind) / 8);
+        const Values values = in_step(fma(stored, spread(scales), spread(origins)));
+        FUSIUM_UNROLL
+        for (int v = 0; v < kBatches * kBatchVectors; ++v) store(values[v], target + row * pitch + column + v * kLanes);
       }
-      place.row += rows;
-      count -= rows;
-    }
+    });
   }
 
   /// One token's scales or zero points, for each of its columns.
   HWY_INLINE void spread_factors(const SideTensor& side, TokenPlace place, float* target) const {
     const int group = tensor_.group;
     if (group == 1) return read_factors(side, place, 1, target);
-    HWY_ALIGN float factors[kFactors];
+    HWY_ALIGN float factors[kRowRoom];
     read_factors(side, place, 1, factors);
     for (int g = 0; g < groups_; ++g) {
       for (int i = 0; i < group; i += kLanes) store(splat(factors[g]), target + g * group + i);
@@ -167,8 +185,8 @@ class CacheReader {
 
   /// For any groups and strides.
   HWY_NOINLINE void convert_by_column(TokenPlace place, int count, float* target, i64 pitch) const {
-    HWY_ALIGN float scales[kFactors];
-    HWY_ALIGN float zero_points[kFactors];
+    HWY_ALIGN float scales[kRowRoom];
+    HWY_ALIGN float zero_points[kRowRoom];
     const int columns = tensor_.columns;
     for (int row = 0; row < count; ++row, ++place.row, target += pitch) {
       if (row == 0 || tensor_.scales.strides.row != 0) spread_factors(tensor_.scales, place, scales);
@@ -184,6 +202,7 @@ class CacheReader {
   int batch_;
   int head_;
   int groups_;
+  int bits_;
 };
 
 }  // namespace fusium::cpu::HWY_NAMESPACE

@@ -14,6 +14,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
+/// Calls body(index, cursor) for the rows of all of a task's KV heads.
+template <class Body>
+HWY_INLINE void for_each_row(const SdpaProblem& p, const SdpaTask& task, const Body& body) {
+  for (int head = 0; head < task.kv_heads; ++head) {
+    RowCursor cursor(p, task.of_head(head));
+    for (int row = 0; row < task.rows; ++row, cursor.advance()) body(head * task.rows + row, cursor);
+  }
+}
+
 /// Converts `count` rows of Q to f32, with the sign of the scale.
 inline void load_queries(const SdpaRun& run, RowCursor& cursor, int count, float* target) {
   const SdpaProblem& p = run.problem;
@@ -120,15 +129,14 @@ HWY_INLINE void finish_row(const SdpaRun& run, float* parts, int row, const RowC
 }
 
 inline void merge_splits(const SdpaRun& run, const SdpaTask& task, float* parts, i64 pitch) {
-  RowCursor cursor(run.problem, task);
-  for (int row = 0; row < task.rows; ++row, cursor.advance()) {
+  for_each_row(run.problem, task, [&](int row, const RowCursor& cursor) FUSIUM_LAMBDA {
     const Part first(run, parts, row);
     for (int split = 1; split < task.splits; ++split) {
       const Part other(run, parts + split * pitch, row);
       first.absorb(other.sums(), other.max(), other.total());
     }
     store_result(run, cursor, first.sums(), first.max(), first.total());
-  }
+  });
 }
 
 }  // namespace fusium::cpu::HWY_NAMESPACE

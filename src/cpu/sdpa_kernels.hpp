@@ -7,6 +7,8 @@ namespace fusium::cpu {
 
 /// The most keys in a block.
 constexpr int kMaxBlockKeys = 144;
+/// From one row of scores to the next, where rows are few. The last store of a row may go past its keys.
+constexpr int kScorePitch = kMaxBlockKeys + 16;
 
 /// Up to three vectors of a task's rows.
 struct SdpaPanel {

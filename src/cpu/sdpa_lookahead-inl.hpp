@@ -7,19 +7,70 @@
 #define FUSIUM_CPU_SDPA_LOOKAHEAD_INL
 #endif
 
+#include <algorithm>
+
 #include "cpu/sdpa_cache-inl.hpp"
 #include "cpu/sdpa_rows.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
+/// For a block of K or V.
+class BlockFetcher {
+ public:
+  /// For these keys of the cache's head and the `heads` - 1 after it: together, about a block's rows.
+  HWY_NOINLINE void assign(const CacheReader& cache, Range keys, int heads = 1) {
+    next_ = end_ = rows_;
+    if (keys.empty()) return;
+    const int count = keys.end - keys.begin;
+    const std::byte* rows[kRoom];
+    cache.prefetch_factors(keys, heads);
+    cache.locate_rows(keys, rows);
+    const i64 head_pitch = cache.head_pitch();
+    for (int key = count - 1; key >= 0 && heads > 1; --key) {
+      const std::byte* const row = rows[key];
+      for (int head = 0; head < heads; ++head) rows[key * heads + head] = row + head * head_pitch;
+    }
+    row_bytes_ = cache.row_bytes();
+    if (count * row_bytes_ >= 64 << 10) return interleave<4>(rows, count * heads);
+    interleave<2>(rows, count * heads);
+  }
+
+  HWY_INLINE void fetch(int rows) {
+    const std::byte* const* const end = next_ + lesser<i64>(rows, end_ - next_);
+    for (const std::byte* const* row = next_; row < end; ++row) prefetch(*row, row_bytes_);
+    next_ = end;
+  }
+
+ private:
+  static constexpr int kRoom = 2 * kMaxBlockKeys;
+
+  /// Memory delivers more to several streams than to one, if each lasts a few pages. So parts of the block take turns.
+  template <int kStreams>
+  HWY_INLINE void interleave(const std::byte** rows, int count) {
+    const int length = ceil_div(count, kStreams);
+    std::fill_n(rows + count, kStreams, rows[count - 1]);
+    for (int i = 0; i < length; ++i) {
+      for (int stream = 0; stream < kStreams; ++stream) rows_[i * kStreams + stream] = rows[stream * length + i];
+    }
+    end_ = rows_ + length * kStreams;
+  }
+
+  const std::byte* rows_[kRoom];
+  const std::byte* const* next_ = nullptr;
+  const std::byte* const* end_ = nullptr;
+  i64 row_bytes_ = 0;
+};
+
+/// The same for all that the kernel for many rows reads and writes.
 class Lookahead {
  public:
   Lookahead(const SdpaRun& run, const SdpaTask& task, const CacheReader& k, const CacheReader& v)
       : run_(run), task_(task), k_(k), v_(v), query_(run.problem, task), output_(query_) {}
 
   void want_keys(Range keys, int per_step) {
-    keys_ = keys;
+    k_rows_.assign(k_, keys);
+    if (!run_.problem.v_in_k) v_rows_.assign(v_, keys);
     keys_per_step_ = per_step;
     steps_left_ = greater(steps_left_, ceil_div(keys.end - keys.begin, per_step));
   }
@@ -54,12 +105,8 @@ class Lookahead {
   HWY_NOINLINE void fetch_rows() {
     const SdpaProblem& p = run_.problem;
     --steps_left_;
-    if (!keys_.empty()) {
-      const Range some{keys_.begin, lesser(keys_.begin + keys_per_step_, keys_.end)};
-      k_.prefetch(some);
-      if (!p.v_in_k) v_.prefetch(some);
-      keys_.begin = some.end;
-    }
+    k_rows_.fetch(keys_per_step_);
+    v_rows_.fetch(keys_per_step_);
     if (queries_left_ > 0) {
       --queries_left_;
       fetch(SdpaProblem::kQ, query_.index_in(p.q.strides), p.head_dim, p.dtype);
@@ -84,7 +131,8 @@ class Lookahead {
   RowCursor query_;
   RowCursor output_;
   const RowFacts* mask_row_ = nullptr;
-  Range keys_{};
+  BlockFetcher k_rows_;
+  BlockFetcher v_rows_;
   Range mask_keys_{};
   int keys_per_step_ = 1;
   int steps_left_ = 0;

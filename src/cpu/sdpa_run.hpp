@@ -6,12 +6,16 @@
 
 namespace fusium::cpu {
 
+/// A task with at most this many rows for a KV head puts columns across the lanes, instead of rows.
+constexpr int kFewRows = 16;
+
 struct SdpaBlocking {
-  int few_rows;    ///< A task of at most this many rows puts columns across the lanes, instead of rows.
-  int lanes;       ///< In a vector of f32.
   int panel_rows;  ///< Three vectors.
   int rows;        ///< The most in a task.
+  int split_rows;  ///< The most in one whose keys are split, or that has several KV heads.
+  int kv_heads;    ///< The most in a task.
   int keys;        ///< In a block, which is converted once for all of a task's rows.
+  int few_keys;    ///< The same, for few rows.
   int qk_pitch;    ///< Floats from one row of Q or K to the next, in scratch.
   int v_pitch;     ///< The same for V and O.
 };
@@ -57,12 +61,20 @@ struct SdpaRun {
 struct SdpaTask {
   int batch;
   int kv_head;
+  int kv_heads;  ///< With few rows, it may have the same ones of the next KV heads too.
   Visibility visibility;
   i64 row;
   int rows;
   int split;
   int splits;
   int first_slot;  ///< Where the partial results of these rows' splits begin, if there are several.
+
+  [[nodiscard]] SdpaTask of_head(int index) const {
+    SdpaTask task = *this;
+    task.kv_head += index;
+    task.kv_heads = 1;
+    return task;
+  }
 
   /// This task's part of the keys that its rows see.
   [[nodiscard]] Range share_of(Range keys) const {

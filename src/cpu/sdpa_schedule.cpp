@@ -29,8 +29,10 @@ SdpaSchedule::SdpaSchedule(const SdpaRun& run, int threads, std::span<Sequence> 
     sequence.first_slot = used_slots;
     if (sequence.rows.empty()) continue;
     const double copies = alike ? p.batch : work / work_of(sequence);
-    cut(sequence, static_cast<i64>(std::ceil(std::min(copies * p.kv_heads, 1e9))), alike);
-    const i64 unsplit = p.kv_heads * sequence.blocks;
+    sequence.kv_heads = heads_together(head_rows(sequence));
+    const int sets = p.kv_heads / sequence.kv_heads;
+    cut(sequence, static_cast<i64>(std::ceil(std::min(copies * sets, 1e9))), alike);
+    const i64 unsplit = sets * sequence.blocks;
     sequence.splits = static_cast<int>(std::clamp<i64>((slots(threads) - used_slots) / unsplit, 1, sequence.splits));
     if (sequence.splits > 1) used_slots += static_cast<int>(unsplit) * sequence.splits;
     tasks_ += unsplit * sequence.splits;
@@ -46,7 +48,8 @@ SdpaTask SdpaSchedule::task(i64 index) const {
   const auto split = static_cast<int>(own % sequence.splits);
   const i64 row = (sequence.blocks - 1 - unsplit % sequence.blocks) * sequence.block_rows;
   return {.batch = static_cast<int>(after - sequences_.begin() - 1),
-          .kv_head = static_cast<int>(unsplit / sequence.blocks),
+          .kv_head = static_cast<int>(unsplit / sequence.blocks) * sequence.kv_heads,
+          .kv_heads = sequence.kv_heads,
           .visibility = sequence.visibility,
           .row = i64{sequence.rows.begin} * run_.problem.group() + row,
           .rows = static_cast<int>(lesser(head_rows(sequence) - row, sequence.block_rows)),
@@ -62,6 +65,14 @@ i64 SdpaSchedule::head_rows(const Sequence& sequence) const {
 /// Reading a key costs about as much as four rows do, and reading and writing a row as much as 16 keys.
 double SdpaSchedule::work_of(const Sequence& sequence) const {
   return sequence.rows.empty() ? 0 : static_cast<double>(head_rows(sequence) + 4) * (sequence.keys + 16);
+}
+
+int SdpaSchedule::heads_together(i64 rows) const {
+  const SdpaBlocking& blocking = run_.blocking;
+  if (rows > kFewRows) return 1;
+  int heads = lesser(blocking.kv_heads, blocking.split_rows / static_cast<int>(rows));
+  while (run_.problem.kv_heads % heads != 0) --heads;
+  return heads;
 }
 
 /// All the work is as much as `streams` of this sequence's KV heads. More rows in a task spread the conversion of K and

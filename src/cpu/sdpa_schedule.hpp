@@ -9,11 +9,12 @@ namespace fusium::cpu {
 
 class SdpaSchedule {
  public:
-  /// How one sequence is cut. Each of its KV heads has `blocks` blocks of rows, and each block `splits` tasks.
+  /// How one sequence is cut. Each set of `kv_heads` has `blocks` blocks of rows, and each block `splits` tasks.
   struct Sequence {
     Visibility visibility;
     Range rows;  ///< The visibility's, less any that an earlier sequence has as well.
     int keys;    ///< About how many a row sees.
+    int kv_heads;
     int block_rows;
     i64 blocks;
     int splits;
@@ -21,7 +22,7 @@ class SdpaSchedule {
     i64 first_task;
   };
 
-  /// The most tasks whose keys are split. None has more than a panel of rows.
+  /// The most tasks whose keys are split.
   static int slots(int threads) { return threads == 1 ? 0 : kTasksPerThread * threads; }
 
   /// `sequences` has room for the batch.
@@ -36,6 +37,7 @@ class SdpaSchedule {
 
   [[nodiscard]] i64 head_rows(const Sequence& sequence) const;
   [[nodiscard]] double work_of(const Sequence& sequence) const;
+  [[nodiscard]] int heads_together(i64 rows) const;
   void cut(Sequence& sequence, i64 streams, bool alike) const;
 
   const SdpaRun& run_;

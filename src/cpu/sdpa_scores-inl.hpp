@@ -59,7 +59,8 @@ class ScoreChanges {
   HWY_INLINE Vec rescale(float* scores, i64 count) const {
     const float cap = rules_.softcap;
     if (cap != 0) {
-      constexpr int kTogether = 4;
+      constexpr int kTogether = 3;
+      static_assert(kMaxBlockKeys % (kTogether * kLanes) == 0);
       const float inner = gain_ / cap;
       for (float* at = scores; at < scores + count; at += kTogether * kLanes) {
         const auto products = Bundle<kTogether>::of([&](int i) FUSIUM_LAMBDA { return load(at + i * kLanes); });
@@ -124,20 +125,18 @@ class ScoreChanges {
   /// The same, for the keys outside each row's range.
   HWY_INLINE void hide(const RowFacts* rows, int last, i64 width, float* scores) const {
     if (unbanded_.begin <= keys_.begin && keys_.end <= unbanded_.end) return;
-    const hn::RebindToSigned<Floats> integers;
     HWY_ALIGN int begins[kLanes];
     HWY_ALIGN int ends[kLanes];
     for (int i = 0; i < kLanes; ++i) {
       begins[i] = rows[lesser(i, last)].keys.begin;
       ends[i] = rows[lesser(i, last)].keys.end;
     }
-    const auto begin = hn::Load(integers, begins);
-    const auto end = hn::Load(integers, ends);
-    for (const Range edge :
-         {Range{0, hn::ReduceMax(integers, begin)}, Range{hn::ReduceMin(integers, end), keys_.end}}) {
+    const auto begin = hn::Load(kI, begins);
+    const auto end = hn::Load(kI, ends);
+    for (const Range edge : {Range{0, hn::ReduceMax(kI, begin)}, Range{hn::ReduceMin(kI, end), keys_.end}}) {
       const Range keys = edge.within(keys_);
       for (int key = keys.begin; key < keys.end; ++key) {
-        const auto keys_of_lanes = hn::Set(integers, key);
+        const auto keys_of_lanes = hn::Set(kI, key);
         const auto visible = hn::AndNot(hn::Lt(keys_of_lanes, begin), hn::Lt(keys_of_lanes, end));
         float* const at = scores + (key - keys_.begin) * width;
         store(hn::IfThenElse(hn::RebindMask(kF, visible), load(at), splat(-kInfinity)), at);

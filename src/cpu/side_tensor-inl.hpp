@@ -6,104 +6,124 @@
 #define FUSIUM_CPU_SIDE_TENSOR_INL
 #endif
 
+#include <utility>
+
 #include "core/portable/side_tensor.hpp"
-#include "cpu/simd-inl.hpp"
+#include "cpu/math-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
-/// Calls body<kind>() if `kind` is one of those listed.
-template <Kind... kKinds, class Body>
-HWY_INLINE void with_kind(Kind kind, const Body& body) {
-  ((kind == kKinds ? body.template operator()<kKinds>() : void()), ...);
+constexpr hn::RebindToSigned<Floats> kI;
+
+/// Calls body<value>() if `value` is one of those listed.
+template <auto... kValues, class Value, class Body>
+HWY_INLINE void with_one_of(Value value, const Body& body) {
+  ((value == kValues ? body.template operator()<kValues>() : void()), ...);
 }
 
-/// Turns 4-bit elements into floats without a conversion. Each lane gets a copy of its byte and keeps its own nibble,
-/// under an exponent at which the nibble's lowest bit counts 1. The lane then holds the element plus offset().
-template <Kind kKind>
-class Nibbles {
- public:
-  HWY_INLINE Nibbles()
-      : bytes_(hn::ShiftRight<1>(hn::Iota(kU, 0))),
-        mask_(by_turns(0x0f, 0xf0)),
-        offset_(by_turns(std::bit_cast<u32>(0x1p23F) | kSign, std::bit_cast<u32>(0x1p19F) | kSign << 4)) {}
+/// Has the compiler finish a step for the whole bundle before the next, rather than one vector's chain after another.
+template <int kCount>
+HWY_INLINE Bundle<kCount> in_step(Bundle<kCount> bundle) {
+  FUSIUM_UNROLL
+  for (Vec& part : bundle.parts) keep_in_register(part);
+  return bundle;
+}
 
-  /// From element `index` on, which is even.
-  [[nodiscard]] HWY_INLINE Vec load(const void* data, i64 index) const {
-    using Word = hwy::UnsignedFromSize<kLanes / 2>;
-    Word word = 0;
-    hwy::CopyBytes<sizeof(word)>(static_cast<const u8*>(data) + (index >> 1), &word);
-    const auto copies = hn::BitCast(kU, hn::Set(hn::Repartition<Word, Floats>(), word));
-    return hn::BitCast(kF, hn::Xor(hn::And(hn::TableLookupBytes(copies, bytes_), mask_), offset_));
-  }
-  [[nodiscard]] HWY_INLINE Vec offset() const { return hn::BitCast(kF, offset_); }
+/// The integers of 4 or 8 bits that are converted at once.
+constexpr int kBatch = 32;
+constexpr int kBatchVectors = kBatch / kLanes;
 
- private:
-  static HWY_INLINE hn::Vec<Words> by_turns(u32 even, u32 odd) {
-    return hn::OddEven(hn::Set(kU, odd), hn::Set(kU, even));
-  }
+/// What convert_batches adds to each element, to make it unsigned.
+constexpr float excess_of(Kind kind) { return kind == Kind::s8 ? 128 : kind == Kind::s4 ? 8 : 0; }
 
-  static constexpr u32 kSign = kKind == Kind::s4 ? 8 : 0;  ///< Flipping it adds 8.
-  hn::Vec<Words> bytes_;
-  hn::Vec<Words> mask_;
-  hn::Vec<Words> offset_;
-};
-
-/// The same for whole bytes or more, which have no offset.
-template <Kind kKind>
-class WholeElements {
- public:
-  [[nodiscard]] HWY_INLINE Vec load(const void* data, i64 index) const {
-    if constexpr (is_floating(kKind)) {
-      using T = std::conditional_t<kKind == Kind::f32, float, std::conditional_t<kKind == Kind::f16, f16, bf16>>;
-      return HWY_NAMESPACE::load(static_cast<const T*>(data) + index);
-    } else if constexpr (kKind == Kind::s32) {
-      return hn::ConvertTo(kF, hn::LoadU(kIntegers, static_cast<const int*>(data) + index));
+/// Each block of 16 bytes in a vector gets a copy of 16 elements, from which its lanes pick their own. That keeps to
+/// shuffles within blocks, which are the cheap ones.
+template <Kind kKind, int kBatches>
+HWY_INLINE Bundle<kBatches * kBatchVectors> convert_batches(const std::byte* source) {
+  const hn::Repartition<u8, Floats> bytes;
+  const auto block_at = [&](int index) FUSIUM_LAMBDA {
+    const auto block = hn::LoadDup128(bytes, reinterpret_cast<const u8*>(source) + 16 * index);
+    return excess_of(kKind) == 0 ? block : hn::Xor(block, hn::Set(bytes, kKind == Kind::s4 ? 0x88 : 0x80));
+  };
+  hn::Vec<decltype(bytes)> blocks[2 * kBatches];
+  FUSIUM_UNROLL
+  for (int i = 0; i < 2 * kBatches; i += 2) {
+    if constexpr (bits_of(kKind) == 8) {
+      blocks[i] = block_at(i);
+      blocks[i + 1] = block_at(i + 1);
     } else {
-      using T = std::conditional_t<kKind == Kind::s8, std::int8_t, u8>;
-      const auto bytes = hn::LoadU(hn::Rebind<T, Floats>(), static_cast<const T*>(data) + index);
-      return hn::ConvertTo(kF, hn::PromoteTo(kIntegers, bytes));
+      const auto even = hn::And(block_at(i / 2), hn::Set(bytes, 15));
+      const auto odd = hn::ShiftRight<4>(block_at(i / 2));
+      blocks[i] = hn::InterleaveLower(bytes, even, odd);
+      blocks[i + 1] = hn::InterleaveUpper(bytes, even, odd);
     }
   }
-  [[nodiscard]] HWY_INLINE Vec offset() const { return splat(-0.0F); }
-
- private:
-  static constexpr hn::RebindToSigned<Floats> kIntegers{};
-};
-
-template <Kind kKind>
-using Elements = std::conditional_t<bits_of(kKind) == 4, Nibbles<kKind>, WholeElements<kKind>>;
+  using Result = Bundle<kBatches * kBatchVectors>;
+  const Result picked = in_step(Result::of([&](int v) FUSIUM_LAMBDA {
+    const auto picks = hn::Iota(kU, 0x80808000 + v * kLanes % 16);  // A set top bit picks zero.
+    return hn::BitCast(kF, hn::TableLookupBytesOr0(blocks[v * kLanes / 16], picks));
+  }));
+  return in_step(Result::of([&](int v) FUSIUM_LAMBDA { return hn::ConvertTo(kF, hn::BitCast(kI, picked[v])); }));
+}
 
 /// Converts `count` elements, `stride` apart.
 template <Kind kKind>
 HWY_INLINE void read_run(const void* data, i64 start, i64 stride, int count, float* HWY_RESTRICT target) {
   int i = 0;
-  if (stride == 1 && (bits_of(kKind) > 4 || start % 2 == 0)) {
-    const Elements<kKind> elements;
-    for (; i + kLanes <= count; i += kLanes) {
-      const Vec values = elements.load(data, start + i);
-      store(bits_of(kKind) == 4 ? hn::Sub(values, elements.offset()) : values, target + i);
+  if constexpr (is_floating(kKind)) {
+    using T = std::conditional_t<kKind == Kind::f32, float, std::conditional_t<kKind == Kind::f16, f16, bf16>>;
+    for (; stride == 1 && i + kLanes <= count; i += kLanes)
+      store(load(static_cast<const T*>(data) + start + i), target + i);
+  } else if constexpr (kKind == Kind::s32) {
+    for (; stride == 1 && i + kLanes <= count; i += kLanes)
+      store(hn::ConvertTo(kF, hn::LoadU(kI, static_cast<const int*>(data) + start + i)), target + i);
+  } else if (stride == 1 && start * bits_of(kKind) % 8 == 0) {
+    for (; i + kBatch <= count; i += kBatch) {
+      const auto* const source = static_cast<const std::byte*>(data) + ((start + i) * bits_of(kKind) >> 3);
+      const auto values = convert_batches<kKind, 1>(source) - excess_of(kKind);
+      FUSIUM_UNROLL
+      for (int v = 0; v < kBatchVectors; ++v) store(values[v], target + i + v * kLanes);
     }
   }
 #pragma GCC unroll 1
   for (; i < count; ++i) target[i] = read_element(data, kKind, start + i * stride);
 }
 
+template <int kBytes>
+HWY_INLINE void gather_rows(const std::byte* source, i64 pitch, int rows, std::byte* target) {
+  for (int row = 0; row < rows; ++row) hwy::CopyBytes<kBytes>(source + row * pitch, target + row * kBytes);
+}
+
 /// Converts `rows` x `columns` elements from `start` on into one dense array, and pads it to whole vectors with zeros.
 HWY_NOINLINE inline void read_elements(const SideTensor& tensor, i64 start, int rows, int columns, float* target) {
-  i64 stride = tensor.strides.column;
+  const void* data = tensor.data;
+  i64 stride = columns == 1 ? 1 : tensor.strides.column;
   const i64 row_stride = tensor.strides.row;
   if (rows * columns % kLanes != 0) store(hn::Zero(kF), target + rows * columns / kLanes * kLanes);
-  if (columns == 1 || row_stride == columns * stride) {
-    if (columns == 1) stride = row_stride;
-    columns *= rows;
-    rows = 1;
+
+  // Rows shorter than a vector, as a token's scales are, are brought together first.
+  constexpr int kShortRow = 16;
+  constexpr int kMaxGatheredRows = 256;
+  std::byte gathered[kMaxGatheredRows * kShortRow];
+  const int bits = bits_of(tensor.kind);
+  bool dense = rows == 1 || row_stride == columns * stride;
+  const auto row_bits = static_cast<unsigned>(columns * bits);
+  if (!dense && stride == 1 && rows <= kMaxGatheredRows && std::has_single_bit(row_bits) && row_bits <= 8 * kShortRow &&
+      ((start | row_stride | columns) * bits) % 8 == 0) {
+    const std::byte* const source = static_cast<const std::byte*>(data) + (start * bits >> 3);
+    with_one_of<8, 16, 32, 64, 128>(columns * bits, [&]<int kBits>() FUSIUM_LAMBDA {
+      gather_rows<kBits / 8>(source, row_stride * bits >> 3, rows, gathered);
+    });
+    data = gathered;
+    start = 0;
+    dense = true;
   }
-  const Kind kind = tensor.kind == Kind::boolean ? Kind::u8 : tensor.kind;
-  with_kind<Kind::f16, Kind::bf16, Kind::f32, Kind::u8, Kind::s8, Kind::u4, Kind::s4, Kind::s32>(
-      kind, [&]<Kind kKind>() FUSIUM_LAMBDA {
+  if (dense) columns *= std::exchange(rows, 1);
+  with_one_of<Kind::f16, Kind::bf16, Kind::f32, Kind::u8, Kind::s8, Kind::u4, Kind::s4, Kind::s32>(
+      tensor.kind == Kind::boolean ? Kind::u8 : tensor.kind, [&]<Kind kKind>() FUSIUM_LAMBDA {
         for (int row = 0; row < rows; ++row)
-          read_run<kKind>(tensor.data, start + row * row_stride, stride, columns, target + row * columns);
+          read_run<kKind>(data, start + row * row_stride, stride, columns, target + row * columns);
       });
 }
 
