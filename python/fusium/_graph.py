@@ -31,7 +31,9 @@ def _describe_array(array: Any, *nibbles: int) -> _native.TensorDesc:
 def _checked(tensors: Arrays) -> Arrays:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
-            raise Error(f"'{name}' is a {type(tensor).__name__}; expected a tensor of the graph")
+            raise Error(
+                f"'{name}' is a {type(tensor).__name__}; expected a tensor that the graph has made, not an array"
+            )
     return tensors
 
 
@@ -111,6 +113,8 @@ class Graph:
 
     def quantized_input(self, name: str, like: Quantized) -> Quantized:
         """Adds inputs for a cache's data, scales and zero points. `execute` takes the result as one key."""
+        if not isinstance(like, Quantized):
+            raise Error(f"'like' is a {type(like).__name__}; expected a Quantized")
         arrays, nibbles = like.arguments(name)
         parts = [self._graph.input(key, _describe_array(array, *nibbles.get(key, ()))) for key, array in arrays.items()]
         return Quantized(parts[0], parts[1], parts[2] if len(parts) > 2 else None, like.dtype, like.group)

@@ -1,5 +1,6 @@
 """Quantized keys and values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, final
@@ -61,8 +62,8 @@ class Quantized:
     group: Group
     """The neighbouring columns that share a scale, or what has one of its own."""
     zero_point_dtype: str | None = None
-    """By default the array's own; or the data's, if that has 4 bits and the array is
-    uint8 in the scales' shape, halved."""
+    """By default the array's own; but uint8 in the scales' shape, halved, is 4 bits that are signed as the data is.
+    For a single group, where halving changes nothing, that holds only beside 4-bit data."""
 
     def __post_init__(self) -> None:
         _check_choice("dtype", self.dtype, _DATA)
@@ -73,8 +74,7 @@ class Quantized:
         _check_group(self.group, self.shape[-1])
         self._check_scales()
         if self.zero_points is not None:
-            _check_choice("the type of 'zero_points'", self._zero_point_dtype, _ZERO_POINTS)
-            _check_holds("zero_points", self.zero_points, self._zero_point_dtype)
+            self._check_zero_points()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,13 +96,13 @@ class Quantized:
         return restorer(self.data)(self._evaluate(np, [as_numpy("a part", part) for part in self.parts]))
 
     def arguments(self, name: str) -> tuple[Arrays, Nibbles]:
-        """Returns the parts as the native module takes them."""
+        """Returns the parts by name, and the 4-bit ones among them, as the native module takes arrays."""
         arrays = {name: self.data, f"{name}.scales": self.scales}
-        nibbles = {name: (DTYPE_CODES[self.dtype], self.shape[-1])} if self.dtype in _FOUR_BITS else {}
+        nibbles = {name: (DTYPE_CODES[self.dtype], 2 * self.data.shape[-1])} if self.dtype in _FOUR_BITS else {}
         if self.zero_points is not None:
             arrays[f"{name}.zero_points"] = self.zero_points
-            if self._zero_point_dtype in _FOUR_BITS:
-                nibbles[f"{name}.zero_points"] = DTYPE_CODES[self._zero_point_dtype], _columns(self.scales)
+            if (dtype := self._zero_point_dtype) in _FOUR_BITS:
+                nibbles[f"{name}.zero_points"] = DTYPE_CODES[dtype], _columns(self.scales)
         return arrays, nibbles
 
     @property
@@ -110,12 +110,20 @@ class Quantized:
         if self.zero_point_dtype is not None:
             return self.zero_point_dtype
         own = dtype_of("zero_points", self.zero_points)
-        halved = (*self.scales.shape[:-1], (_columns(self.scales) + 1) // 2)
-        packed = own == "u8" and self.dtype in _FOUR_BITS and not isinstance(self.zero_points, Tensor)
-        return self.dtype if packed and tuple(self.zero_points.shape) == halved else own
+        groups = _columns(self.scales)
+        halved = tuple(self.zero_points.shape) == (*self.scales.shape[:-1], (groups + 1) // 2)
+        packed = own == "u8" and halved and (groups > 1 or self.dtype in _FOUR_BITS)
+        return f"{self.dtype[0]}4" if packed and not isinstance(self.zero_points, Tensor) else own
+
+    def _check_broadcasts(self, name: str, array: Any, columns: Sequence[int]) -> None:
+        rows, own = self.shape[:-1], tuple(array.shape[:-1])
+        fits = len(own) <= len(rows) and all(size in (1, rows[d - len(own)]) for d, size in enumerate(own))
+        if not fits or _columns(array) not in columns:
+            raise Error(
+                f"'{name}' has shape {tuple(array.shape)}; expected one that broadcasts to {(*rows, columns[0])}"
+            )
 
     def _check_scales(self) -> None:
-        """Checks that they are grouped as is claimed. The native module checks that they broadcast."""
         shape = tuple(self.scales.shape)
         if not isinstance(self.group, str):
             ends: tuple[int, ...] = (self.shape[-1] // self.group,)
@@ -129,6 +137,14 @@ class Quantized:
             raise Error(
                 f"'scales' has shape {shape}; expected (..., {sizes}), for group {self.group!r} of {self.shape}"
             )
+        self._check_broadcasts("scales", self.scales, [_columns(self.scales)])
+
+    def _check_zero_points(self) -> None:
+        dtype, groups = self._zero_point_dtype, _columns(self.scales)
+        _check_choice("the type of 'zero_points'", dtype, _ZERO_POINTS)
+        _check_holds("zero_points", self.zero_points, dtype)
+        packed = dtype in _FOUR_BITS and not isinstance(self.zero_points, Tensor)
+        self._check_broadcasts("zero_points", self.zero_points, [(groups + 1) // 2] if packed else [groups, 1])
 
     def _evaluate(self, library: Any, parts: Any) -> Any:
         """`library` is NumPy or PyTorch."""

@@ -46,6 +46,8 @@ def test_every_type_of_scale_and_zero_point(device, dtype, scale_dtype, zero_poi
     cache = fusium.quantize(x, dtype, 16, scale_dtype=scale_dtype, zero_points=zero_points)
     assert ((dequantized(cache) - x).abs() <= half_a_step(cache)).all()
     assert torch.equal(cache.dequantize(), dequantized(cache).float())
+    if zero_points not in ("s4", "u4") or zero_points[0] == dtype[0]:  # Their type need not be stated.
+        assert torch.equal(dataclasses.replace(cache, zero_point_dtype=None).dequantize(), cache.dequantize())
 
 
 def test_the_bytes_are_as_documented():
@@ -214,7 +216,8 @@ def replaced(**changes):
         (lambda x, _: fusium.quantize(x.int(), "u4"), "'x', the tokens, is s32"),
         (replaced(scales=lambda c: c.scales.double()), "'scales' is 'f64'; expected one of f16, bf16, f32"),
         (replaced(scales=lambda c: c.scales[..., :1]), r"'scales' has shape \(2, 2, 70, 1\); expected \(..., 2\)"),
-        (replaced(scales=lambda c: c.scales[:, :, 1:], zero_points=lambda c: None), "'k.scales' .* does not broadcast"),
+        (replaced(scales=lambda c: c.scales[:, :, 1:], zero_points=lambda c: None), r"broadcasts to \(2, 2, 70, 2\)"),
+        (replaced(zero_point_dtype=lambda c: "u8", zero_points=lambda c: c.data), "'zero_points' has shape"),
         (replaced(data=lambda c: c.data.char()), "'data' has elements of type torch.int8; expected uint8"),
         (replaced(data=lambda c: c.data.mT.contiguous().mT), "'k' .* expected contiguous rows of 32 uint8"),
         (lambda x, c: fusium.store(c, x[:1], torch.tensor([0])), "expected the same shape but for the length"),
