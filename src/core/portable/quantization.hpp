@@ -61,8 +61,8 @@ FUSIUM_PORTABLE float least_scale(Extremes extremes, Levels data, Levels zero_po
   const float height = above > 0 ? float_from_bits(extremes.high) : 0;
   const float depth = below > 0 ? float_from_bits(extremes.low & 0x7fffffff) : 0;
   const float steps = data.highest - data.lowest;
-  const float unit = greater(height, depth) > 0x1p100F ? 0.5F : 1;  // Keeps the sum from overflowing.
-  float scale = (height * unit + depth * unit) / (steps * unit);
+  float scale = (height + depth) / steps;
+  if (scale == infinity()) scale = (height / 2 + depth / 2) / (steps / 2);
   if (above > 0 && above < steps) scale = greater(scale, height / above);
   if (below > 0 && below < steps) scale = greater(scale, depth / below);
   return scale;
