@@ -1,7 +1,9 @@
 #include "call.hpp"
 
+#include <algorithm>
 #include <utility>
 
+#include "bindings.hpp"
 #include "core/fail.hpp"
 #include "core/portable/prelude.hpp"
 
@@ -14,17 +16,42 @@ nb::object to_tuple(const Dims& dims) {
   return tuple;
 }
 
+/// How many columns a floating array has, if they are the first ones of `whole`.
+std::optional<i64> leading_columns(const Array& part, const Array& whole) {
+  if (part.data() != whole.data() || !is_floating(part.desc().dtype)) return std::nullopt;
+  TensorDesc widened = part.desc();
+  if (widened.rank() < 2 || widened.rank() != whole.desc().rank() || widened.elements() == 0) return std::nullopt;
+  const i64 columns = std::exchange(widened.shape[-1], whole.desc().shape[-1]);
+  return widened == whole.desc() && columns <= widened.shape[-1] ? std::optional(columns) : std::nullopt;
+}
+
+/// 4-bit elements are kept in arrays of bytes.
+TensorDesc as_allocated(TensorDesc desc) {
+  if (bits_of(desc.dtype) != 4) return desc;
+  desc.dtype = DType::u8;
+  desc.shape[-1] = ceil_div(desc.shape[-1], 2);
+  for (int d = 0; d + 1 < desc.rank(); ++d) desc.strides[d] /= 2;
+  return desc;
+}
+
 /// The arguments of Host.empty.
 struct Allocation {
-  explicit Allocation(const TensorDesc& desc)
-      : shape(to_tuple(desc.shape)), strides(to_tuple(desc.strides)), dtype(nb::int_(static_cast<int>(desc.dtype))) {}
+  /// `model` describes the array that `make` will be given, if that is known.
+  explicit Allocation(const TensorDesc& desc, const TensorDesc* model = nullptr)
+      : shape(to_tuple(desc.shape)),
+        strides(to_tuple(desc.strides)),
+        dtype(nb::int_(static_cast<int>(desc.dtype))),
+        alike(model != nullptr && desc.dtype == model->dtype && desc.shape == model->shape &&
+              desc.strides == model->strides) {}
 
   [[nodiscard]] nb::object make(nb::handle host, nb::handle like) const {
     static const nb::handle empty = PyUnicode_InternFromString("empty");
-    return host.attr(empty)(like, shape, strides, dtype);
+    static const nb::handle empty_like = PyUnicode_InternFromString("empty_like");
+    return alike ? host.attr(empty_like)(like) : host.attr(empty)(like, shape, strides, dtype);
   }
 
   nb::object shape, strides, dtype;
+  bool alike;
 };
 
 }  // namespace
@@ -82,8 +109,32 @@ Call::Call(std::string_view function, nb::handle host) : host_(host) {
   arguments_.reserve(4);
 }
 
-void Call::input(std::string_view name, nb::handle object) {
-  const Array& array = arguments_.emplace_back(Argument{name, object, Array(name, object)}).array;
+void Call::input(std::string_view name, nb::handle object) { add({name, object, Array(name, object)}); }
+
+void Call::inputs(const nb::dict& arrays, const nb::dict& nibbles) {
+  for (const auto [key, object] : arrays) {
+    const auto name = nb::cast<std::string_view>(key);
+    Argument argument{name, object, Array(name, object)};
+    if (!nibbles.empty() && nibbles.contains(key)) {
+      const auto [dtype, columns] = nb::cast<std::tuple<int, i64>>(nibbles[key]);
+      argument.array.split_bytes(name, static_cast<DType>(dtype), columns);
+    }
+    key_.append(name).push_back(' ');
+    add(std::move(argument));
+  }
+}
+
+std::optional<i64> Call::drop_if_columns_of(std::string_view part, std::string_view whole) {
+  const auto narrow = std::ranges::find(arguments_, part, &Argument::name);
+  const Array& wide = std::ranges::find(arguments_, whole, &Argument::name)->array;
+  const std::optional<i64> columns = leading_columns(narrow->array, wide);
+  option(columns);
+  if (columns) arguments_.erase(narrow);
+  return columns;
+}
+
+void Call::add(Argument&& argument) {
+  const auto& [name, object, array] = arguments_.emplace_back(std::move(argument));
   if (const Argument& first = arguments_.front(); array.device() != first.array.device()) {
     invalid("'{}' is on {}; expected {}, where '{}' is", name, array.device().name(), first.array.device().name(),
             first.name);
@@ -109,9 +160,7 @@ void Call::weight(nb::handle object) {
 void Call::output(nb::handle out) {
   has_output_ = !out.is_none();
   option(has_output_);
-  if (!has_output_) return;
-  input("out", out);
-  if (!arguments_.back().array.writable()) invalid("'out' is read-only");
+  if (has_output_) input("out", out);
 }
 
 std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const Device& device) const {
@@ -126,7 +175,7 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
   for (const Tensor& result : define(graph, tensors)) {
     const bool given = tensors.size() < arguments_.size();
     graph.output(result, given ? arguments_.back().array.desc() : result.desc());
-    if (!given) results.emplace_back(result.desc());
+    if (!given) results.emplace_back(as_allocated(result.desc()), &arguments_.front().array.desc());
     tensors.push_back(result);
   }
 
@@ -145,7 +194,8 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
 nb::object Call::run(const Define& define) {
   const Argument& first = arguments_.front();
   const bool on_cpu = first.array.device().kind() == DeviceKind::cpu;
-  const Device device = first.array.device(on_cpu ? nb::cast<int>(host_.attr("threads")()) : 0);
+  static const nb::handle threads = PyUnicode_InternFromString("threads");
+  const Device device = first.array.device(on_cpu ? nb::cast<int>(host_.attr(threads)()) : 0);
   option(device.index());
   option(device.threads());
 
@@ -162,7 +212,11 @@ nb::object Call::run(const Define& define) {
   std::vector<Binding> bindings;
   bindings.reserve(prepared->tensors.size());
   const auto bind = [&](void* data) { bindings.push_back({prepared->tensors[bindings.size()], data}); };
-  for (const Argument& argument : arguments_) bind(argument.array.data());
+  for (const Argument& argument : arguments_) {
+    if (!argument.array.writable() && prepared->plan.writes(prepared->tensors[bindings.size()]))
+      invalid("'{}' is read-only", argument.name);
+    bind(argument.array.data());
+  }
   if (has_output_) results.append(arguments_.back().object);
   for (const Allocation& allocation : prepared->results) {
     const nb::object result = allocation.make(host_, first.object);

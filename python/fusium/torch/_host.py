@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor
 
-from fusium._arrays import Shape
+from fusium._arrays import ELEMENTS, Shape
 
 
 class TorchHost:
     """PyTorch's allocator and thread limit."""
 
-    _dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    _dtypes = tuple(getattr(torch, name) for name in ELEMENTS.values())
+    empty_like = staticmethod(torch.empty_like)
+    threads = staticmethod(torch.get_num_threads)
 
     def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: int) -> Tensor:
         return like.new_empty_strided(shape, strides, dtype=self._dtypes[dtype])
-
-    def threads(self) -> int:
-        return torch.get_num_threads()
 
 
 TORCH = TorchHost()
