@@ -84,9 +84,4 @@ struct SdpaProblem {
   [[nodiscard]] KvTensor values(Operands operands) const { return bind_to(v, v_dim, operands.subspan(kV)); }
 };
 
-inline bool has_options(const SdpaProblem& p) {
-  return p.window_left != Sequences::kUnbounded || p.q_extents || p.kv_extents || p.pages || p.device_scale ||
-         p.softcap != 0 || p.slopes || p.mask || p.sinks || p.k.scales || p.v.scales;
-}
-
 }  // namespace fusium

@@ -6,7 +6,6 @@
 
 #include "cuda/kernels/sdpa_decode_config.hpp"
 #include "cuda/sdpa_frame.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda {
 namespace {
@@ -27,20 +26,19 @@ SdpaDecodeConfig choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
                      .v_in_k = p.v_in_k,
                      .features = features_of(p, false)};
   if (c.k.row_bytes() + c.v.row_bytes() > 256) c.keys = 16;
-  c.keys = knob("keys", c.keys);
   const auto room = [&] { return (gpu.shared_bytes + kReserved) / (c.shared_bytes() + kReserved); };
   if (room() < 2) c.stages = 2;
-  c.stages = knob("stages", c.stages);
   // Q and O take a quarter and a half of a register for each column, and three blocks have 168 each.
-  c.blocks = lesser(room(), knob("blocks", c.k.padded_columns() / 4 + c.v.padded_columns() / 2 <= 48 ? 3 : 2));
+  c.blocks = lesser(room(), c.k.padded_columns() / 4 + c.v.padded_columns() / 2 <= 48 && p.dtype != DType::f32 ? 3 : 2);
   return c;
 }
 
 }  // namespace
 
 bool suits_decoding(const SdpaProblem& p, const GpuInfo& gpu) {
-  if (!knob("decode", 1) || knob("oracle", 0)) return false;
-  return p.dtype != DType::f32 && rows_per_kv_head(p) <= SdpaDecodeConfig::kRows &&
+  const i64 tiles = ceil_div(rows_per_kv_head(p), SdpaDecodeConfig::kRows);
+  const bool small = tiles * p.batch * p.kv_heads <= gpu.multiprocessors && p.kv_len <= 256;
+  return (p.dtype == DType::f32 ? (tiles == 1 || small) && !p.k.scales && !p.v.scales : tiles == 1) &&
          can_stream(p.k, p.head_dim, p.pages.has_value()) && can_stream(p.v, p.v_dim, p.pages.has_value()) &&
          choose_config(p, gpu).blocks > 0;
 }
@@ -51,19 +49,20 @@ Program plan_decoding(const SdpaProblem& p, const GpuInfo& gpu) {
                                    .row_unit = SdpaDecodeConfig::kRows,
                                    .keys = SdpaDecodeConfig::kWarps * c.keys,
                                    .blocks = c.blocks * gpu.multiprocessors,
-                                   .overhead = 128});
+                                   .overhead = p.dtype == DType::f32 ? 64 : 128});
   Program program;
   const SdpaFrame frame(p, cut, gpu, program);
   const auto operand = [](const DecodeOperand& o) { return fmt::format("{{{}, {}}}", source_of(o.format), o.columns); };
-  program.add({.name = "sdpa_decode",
-               .type = fmt::format("SdpaDecode<{}, {}, SdpaDecodeConfig{{.k = {}, .v = {}, .keys = {}, .stages = {}, "
-                                   ".blocks = {}, .v_in_k = {}, .features = {}}}>",
-                                   to_string(p.dtype), to_string(p.out_dtype), operand(c.k), operand(c.v), c.keys,
-                                   c.stages, c.blocks, c.v_in_k, source_of(c.features))},
-              {.blocks = cut.schedule.count, .threads = 32 * SdpaDecodeConfig::kWarps, .shared_bytes = c.shared_bytes()},
-              [frame](const Arguments& arguments) {
-                return SdpaDecodeParams{frame.common(arguments), frame.q(arguments), frame.k(arguments), frame.v(arguments)};
-              });
+  program.add(
+      {.name = "sdpa_decode",
+       .type = fmt::format("SdpaDecode<{}, {}, SdpaDecodeConfig{{.k = {}, .v = {}, .keys = {}, .stages = {}, "
+                           ".blocks = {}, .v_in_k = {}, .features = {}}}>",
+                           to_string(p.dtype), to_string(p.out_dtype), operand(c.k), operand(c.v), c.keys, c.stages,
+                           c.blocks, c.v_in_k, source_of(c.features))},
+      {.blocks = cut.schedule.count, .threads = 32 * SdpaDecodeConfig::kWarps, .shared_bytes = c.shared_bytes()},
+      [frame](const Arguments& arguments) {
+        return SdpaDecodeParams{frame.common(arguments), frame.q(arguments), frame.k(arguments), frame.v(arguments)};
+      });
   frame.finish(program);
   return program;
 }

@@ -12,7 +12,10 @@ T* in_workspace(const Arguments& arguments, std::size_t offset, bool exists) {
 
 /// The strides of a dense (batch, heads, rows) array, in which a dimension of size 1 is broadcast.
 HeadStrides dense_strides(i64 batch, i64 heads, i64 rows, i64 pitch) {
-  return {.batch = batch > 1 ? heads * rows * pitch : 0, .head = heads > 1 ? rows * pitch : 0, .row = rows > 1 ? pitch : 0, .column = 1};
+  return {.batch = batch > 1 ? heads * rows * pitch : 0,
+          .head = heads > 1 ? rows * pitch : 0,
+          .row = rows > 1 ? pitch : 0,
+          .column = 1};
 }
 
 }  // namespace
@@ -72,7 +75,9 @@ void SdpaFrame::add_scan(const SideLayout& mask, const GpuInfo& gpu, Program& pr
               });
 }
 
-i64 SdpaFrame::result_rows() const { return i64{problem_.q_packed ? 1 : problem_.batch} * problem_.heads * problem_.q_len; }
+i64 SdpaFrame::result_rows() const {
+  return i64{problem_.q_packed ? 1 : problem_.batch} * problem_.heads * problem_.q_len;
+}
 
 SdpaCommon SdpaFrame::common(const Arguments& arguments) const {
   const bool split = unbound_.schedule.splits > 1;
@@ -98,18 +103,24 @@ void SdpaFrame::finish(Program& program) const {
   constexpr int kWarps = SdpaMergeParams::kWarps;
   constexpr int kThreads = 32 * kWarps;
   const int row_warps = unbound_.schedule.splits > 8 && result_rows() < 1024 ? kWarps : 1;
-  program.add({.name = "sdpa_merge", .type = fmt::format("SdpaMerge<{}>", to_string(problem_.out_dtype))},
-              {.blocks = static_cast<int>(ceil_div(result_rows() * row_warps, kWarps)), .threads = kThreads, .shared_bytes = 16 * kThreads},
-              [*this, row_warps, heads = Divisor(problem_.heads), q_len = Divisor(problem_.q_len)](const Arguments& arguments) {
-                const SdpaCommon c = common(arguments);
-                return SdpaMergeParams{.output = c.output,
-                                       .sinks = c.rules.sinks,
-                                       .queries = c.sequences.queries,
-                                       .log2_factor = c.log2_factor,
-                                       .batch = problem_.batch,
-                                       .heads = heads, .q_len = q_len, .rows = static_cast<int>(result_rows()), .row_warps = row_warps,
-                                       .splits = shared_ || problem_.q_extents ? 0 : c.schedule.splits};
-              });
+  program.add(
+      {.name = "sdpa_merge", .type = fmt::format("SdpaMerge<{}>", to_string(problem_.out_dtype))},
+      {.blocks = static_cast<int>(ceil_div(result_rows() * row_warps, kWarps)),
+       .threads = kThreads,
+       .shared_bytes = 16 * kThreads},
+      [*this, row_warps, heads = Divisor(problem_.heads), q_len = Divisor(problem_.q_len)](const Arguments& arguments) {
+        const SdpaCommon c = common(arguments);
+        return SdpaMergeParams{.output = c.output,
+                               .sinks = c.rules.sinks,
+                               .queries = c.sequences.queries,
+                               .log2_factor = c.log2_factor,
+                               .batch = problem_.batch,
+                               .heads = heads,
+                               .q_len = q_len,
+                               .rows = static_cast<int>(result_rows()),
+                               .row_warps = row_warps,
+                               .splits = shared_ || problem_.q_extents ? 0 : c.schedule.splits};
+      });
 }
 
 }  // namespace fusium::cuda

@@ -6,14 +6,17 @@
 
 namespace fusium::cuda {
 
+/// TMA is too slow for pages of fewer keys.
+constexpr int kSmallestBoxLog2 = 3;
+
 /// The limits of both engines.
 Refusal check_common(const SdpaProblem& problem);
 
 /// Unless `stages_mask`, the kernel reads a mask where it lies.
 SdpaFeatures features_of(const SdpaProblem& problem, bool stages_mask = true);
 KvFormat format_of(const KvLayout& layout, bool paged);
-/// Whether K or V can be converted 16 bytes at a time: its rows are contiguous, aligned and whole chunks of that size, and
-/// HeadTokens can find them.
+/// Whether K or V can be converted 16 bytes at a time: its rows are contiguous, aligned and whole chunks of that size,
+/// and HeadTokens can find them.
 bool has_whole_chunks(const KvLayout& layout, int columns, bool paged);
 
 /// The fastest way to store O that needs no shared memory.

@@ -50,7 +50,7 @@ def test_its_activations_meet_the_accuracy_rule(layers, device, dtype):
             o = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         assert_accurate(o, attention, q, k, v, causal=True)
     hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    engine = "simd" if device == "cpu" else "sm90" if hopper and dtype != torch.float32 else "sm80"
+    engine = "simd" if device == "cpu" else "sm90" if hopper else "sm80"
     assert fusium.torch.stats().served.keys() == {("sdpa", engine)}
 
 

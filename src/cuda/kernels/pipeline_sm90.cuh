@@ -9,8 +9,7 @@ namespace fusium::cuda {
 template <int kCluster = 1>
 FUSIUM_DEVICE void arrive_by_warp(Barrier barrier) {
   if constexpr (kCluster == 1) {
-    // Not elect_one(): the assembler may move that to just behind a named barrier, where now and then it elects all.
-    if (lane_index() == 0) barrier.arrive();
+    barrier.arrive_by_one();
   } else {
     if (lane_index() < kCluster) barrier.arrive_in(lane_index());
   }
@@ -77,6 +76,8 @@ class Turns {
       : mine_(1 + warpgroup), next_(warpgroup + 1 == count ? 1 : 2 + warpgroup) {
     if (next_ == 1) pass();
   }
+
+  FUSIUM_DEVICE int warpgroup() const { return mine_ - 1; }
 
   FUSIUM_DEVICE void take() const {
     if (mine_ != next_) named_barrier_wait(mine_, 256);

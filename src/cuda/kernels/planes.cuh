@@ -33,15 +33,15 @@ FUSIUM_DEVICE void split_planes(float even, float odd, u32 (&planes)[3]) {
   }
 }
 
-/// Splits four f32 into the planes of a swizzled tile, of which `tile` is the first.
-template <class Tile>
-FUSIUM_DEVICE void store_planes(Tile tile, u32 row, u32 column, const u32* words) {
+/// Splits four f32 into planes that are kPlaneBytes apart in shared memory.
+template <int kPlaneBytes>
+FUSIUM_DEVICE void store_planes(u32 first, const u32* words) {
   u32 planes[2][3];
   split_planes<false>(__uint_as_float(words[0]), __uint_as_float(words[1]), planes[0]);
   split_planes<false>(__uint_as_float(words[2]), __uint_as_float(words[3]), planes[1]);
   FUSIUM_UNROLL
   for (int plane = 0; plane < 3; ++plane) {
-    shared_at<uint2>(tile.chunk(row, column / 8) + column % 8 * 2 + plane * Tile::kBytes) = {planes[0][plane], planes[1][plane]};
+    shared_at<uint2>(first + plane * kPlaneBytes) = {planes[0][plane], planes[1][plane]};
   }
 }
 

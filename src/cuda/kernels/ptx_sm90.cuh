@@ -42,13 +42,15 @@ FUSIUM_DEVICE u32 in_block(u32 address, int rank) {
 
 /// Starts storing four floats, or an int, in another block. The bytes count on the barrier `done` there.
 FUSIUM_DEVICE void store_remote(u32 target, const float* values, u32 done) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
-               "r"(done), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
+      "r"(done), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
 }
 
 FUSIUM_DEVICE void store_remote(u32 target, int value, u32 done) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %2, [%1];" ::"r"(target), "r"(done), "r"(value)
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %2, [%1];" ::"r"(target),
+               "r"(done), "r"(value)
                : "memory");
 }
 
@@ -61,6 +63,14 @@ struct Barrier {
   }
   FUSIUM_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  /// One lane of the warp arrives. The selection keeps the address in an ordinary register: on the H100, an arrival
+  /// after wgmma faults about once in 100 ms if the assembler takes part of its address from a high uniform one.
+  FUSIUM_DEVICE void arrive_by_one() const {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 a; elect.sync _|p, 0xffffffff; selp.b32 a, %0, 0, p; @p "
+        "mbarrier.arrive.shared::cta.b64 _, [a]; }" ::"r"(address)
+        : "memory");
   }
   /// Arrives at the same barrier of another block in the cluster.
   FUSIUM_DEVICE void arrive_in(int rank) const {

@@ -7,6 +7,25 @@
 
 namespace fusium::cuda {
 
+/// A place in a tile, as a thread's own first one and a constant way from there, in multiples of 8 rows. Kept apart,
+/// the two make one address and many offsets.
+struct TilePlace {
+  u32 own_row;
+  u32 own_column;
+  int down;
+  int along;
+
+  FUSIUM_DEVICE int row() const { return static_cast<int>(own_row) + down; }
+  FUSIUM_DEVICE int column() const { return static_cast<int>(own_column) + along; }
+
+  /// Its address in a swizzled tile of 16-bit elements.
+  template <class Tile>
+  FUSIUM_DEVICE u32 in(Tile tile) const {
+    return (tile.chunk(own_row, own_column / 8) ^ along % 64 * 2) + own_column % 8 * 2 + down * 128 +
+           along / 64 * Tile::kPanelSize;
+  }
+};
+
 /// Rows are contiguous, aligned, and whole chunks of 16 bytes. Neighbouring threads take 64 columns of a row, which
 /// uses whole sectors of global memory and, with the next rows, all banks of a swizzled or padded tile. A thread's
 /// chunks come in batches of at most kMost from one column, so that one can be on its way while another is converted.
@@ -51,42 +70,51 @@ class Converter {
     return batch;
   }
 
-  /// Calls put(row, column, four words of T) for all that the batch has of the tile.
+  /// Calls put(a TilePlace, four words of T) for all that the batch has of the tile.
   template <class Put>
   FUSIUM_DEVICE void convert(const Batch& batch, int key, int index, Put put) const {
-    const auto put_inside = [&](int row, int distance, const u32* words) {
-      const int column = own_column(distance);
-      if ((kRows % kDown == 0 || row < kRows) && (kColumns % 64 == 0 || column < kColumns)) put(row, column, words);
+    const auto put_inside = [&](int down, int distance, const u32* words) {
+      const TilePlace place{own_row(), static_cast<u32>(own_column(0)), down, distance};
+      if ((kRows % kDown == 0 || place.row() < kRows) && (kColumns % 64 == 0 || place.column() < kColumns))
+        put(place, words);
     };
     const int first = index / kBatchesDown * 64;
     if constexpr (!kFormat.quantized()) {
-      for_each_row(key, index, [&](int i, int row, TokenPlace, bool) { put_inside(row, first, batch.words[i]); });
+      for_each_row(key, index, [&](int i, int down, TokenPlace, bool) { put_inside(down, first, batch.words[i]); });
     } else {
       constexpr int kInWord = kInChunk / 4;
       FUSIUM_UNROLL
       for (int eight = 0; eight < kInChunk; eight += 8) {
         Factors factors[8];
         if constexpr (!kOneScale && kFormat.by_column) load_factors(factors, {}, first + eight, has_column(first));
-        for_each_row(key, index, [&](int i, int row, TokenPlace place, bool exists) {
+        for_each_row(key, index, [&](int i, int down, TokenPlace place, bool exists) {
           if constexpr (!kOneScale && !kFormat.by_column) load_factors(factors, place, first + eight, exists);
           u32 result[32 / kVector];
           FUSIUM_UNROLL
           for (int j = 0; j < 8; j += kInWord) {
-            const auto factors_of = [&](int element) { return kOneScale ? batch.factors[i].ready() : factors[j + element]; };
+            const auto factors_of = [&](int element) {
+              return kOneScale ? batch.factors[i].ready() : factors[j + element];
+            };
             Dequantize::in_order(batch.words[i][(eight + j) / kInWord], factors_of, result + j * 4 / kVector);
           }
           FUSIUM_UNROLL
-          for (int j = 0; j < 8; j += kVector) put_inside(row, first + eight + j, result + j);
+          for (int j = 0; j < 8; j += kVector) put_inside(down, first + eight + j, result + j);
         });
       }
     }
   }
 
  private:
+  static FUSIUM_DEVICE u32 own_row() { return threadIdx.x % kThreads / kAcross; }
+
   // A `distance` is from the thread's first column.
-  static FUSIUM_DEVICE int own_column(int distance) { return static_cast<int>(threadIdx.x % kAcross) * kInChunk + distance; }
+  static FUSIUM_DEVICE int own_column(int distance) {
+    return static_cast<int>(threadIdx.x % kAcross) * kInChunk + distance;
+  }
   FUSIUM_DEVICE bool has_column(int distance) const { return columns_.begin + own_column(distance) < columns_.end; }
-  FUSIUM_DEVICE int group_at(int distance) const { return static_cast<u32>(columns_.begin + own_column(distance)) / kFormat.group; }
+  FUSIUM_DEVICE int group_at(int distance) const {
+    return static_cast<u32>(columns_.begin + own_column(distance)) / kFormat.group;
+  }
   FUSIUM_DEVICE int groups_to(int distance) const {
     return distance % kFormat.group == 0 ? distance / kFormat.group : group_at(distance) - group_at(0);
   }
@@ -102,14 +130,17 @@ class Converter {
 
   template <class Body>
   FUSIUM_DEVICE void for_each_row(int key, int index, Body body) const {
+    const auto first_row = static_cast<int>(own_row());
+    int left = has_column(index / kBatchesDown * 64) ? work_.key_end - key - first_row : 0;
+    asm volatile("" : "+r"(left));  // Or the compiler keeps a bound for each step.
     FUSIUM_UNROLL
     for (int i = 0; i < kInBatch; ++i) {
       const int step = index % kBatchesDown * kInBatch + i;
       if (kSteps % kInBatch != 0 && step >= kSteps) break;
-      const int row = step * kDown + static_cast<int>(threadIdx.x % kThreads / kAcross);
-      const bool has_row = key + row < work_.key_end;
+      const int row = step * kDown + first_row;
+      const bool has_row = step * kDown < left;
       const TokenPlace place = F.paged && !has_row ? TokenPlace{} : Pieces<F>::locate(c_, work_.batch, key + row);
-      body(i, row, place, has_row && has_column(index / kBatchesDown * 64));
+      body(i, step * kDown, place, has_row);
     }
   }
 

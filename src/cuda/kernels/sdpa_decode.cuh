@@ -1,12 +1,12 @@
-// Attention for at most 16 rows to a KV head, as in decoding, in 16-bit types. It is bound by memory or, with 4-bit
-// caches, nearly by conversion.
+// Attention for at most 16 rows to a KV head, as in decoding, or for an f32 problem so small that tiles of 16 rows are
+// needed to spread it. It is bound by memory or, with 4-bit caches, nearly by conversion.
 //
 // The four warps of a block hold the same rows, and take the tiles of keys in turn. Each has a pipeline of its own, so
 // no barrier stands between the first load and the end, where they join their results in shared memory.
 #pragma once
 
-#include "cuda/kernels/mma.cuh"
 #include "cuda/kernels/sdpa_decode_operand.cuh"
+#include "cuda/kernels/sdpa_products_f32.cuh"
 #include "cuda/kernels/sdpa_strip.cuh"
 
 namespace fusium::cuda {
@@ -59,7 +59,8 @@ class SdpaDecode {
     fetch_factors(key);
 
     u32 q[kKeyRegisters][2];
-    load_q(p, work, q);
+    load_q(p, work);
+    if constexpr (kHalf) take_q(q);
     k.table_columns();
     v.table_columns();
     Rows strip(c, shared + C.strip_offset());
@@ -78,9 +79,16 @@ class SdpaDecode {
 
       float s[kKeys / 2] = {};
       typename Rows::Weights weights;
-      multiply_scores(s, q, k, shared + stage * kStageBytes);
-      strip.add_tile(s, weights, o, key, next, false);
-      multiply_outputs(o, weights, v, shared + stage * kStageBytes + kVOffset);
+      const u32 tiles = shared + stage * kStageBytes;
+      if constexpr (kHalf) {
+        multiply_scores(s, q, k, tiles);
+        strip.add_tile(s, weights, o, key, next, false);
+        multiply_outputs(o, weights, v, tiles + kVOffset);
+      } else {
+        add_scores_f32(s, q_tile(), 0, PaddedTile<f32, kKeys, C.k.padded_columns(), C.k.pitch()>{tiles});
+        strip.add_tile(s, weights, o, key, next, false);
+        add_outputs_f32(o, weights, PaddedTile<f32, kKeys, 2 * kOutputs, kVPitch>{tiles + kVOffset}, p.v.columns);
+      }
       key = next;
     }
 
@@ -95,6 +103,8 @@ class SdpaDecode {
   static constexpr int kKeys = C.keys;
   static constexpr int kStageBytes = C.stage_bytes();
   static constexpr int kVOffset = C.v_in_k ? 0 : kKeys * C.k.pitch();
+  static constexpr int kVPitch = (C.v_in_k ? C.k : C.v).pitch();
+  static constexpr bool kHalf = sizeof(T) == 2;
   static constexpr int kKeyRegisters = C.k.padded_columns() / 8;
   static constexpr int kOutputs = C.v.padded_columns() / 2;
   static constexpr int kResultPitch = C.result_pitch();
@@ -106,28 +116,39 @@ class SdpaDecode {
 
   static FUSIUM_DEVICE u32 warp_memory(int warp) { return shared_base() + 16 * C.q_pitch() + warp * C.warp_bytes(); }
 
-  /// In K's order of columns. Q may have any strides.
-  static FUSIUM_DEVICE void load_q(const Params& p, const Work& work, u32 (&q)[kKeyRegisters][2]) {
-    const PaddedTile<u16, 16, C.k.padded_columns(), C.q_pitch()> tile{shared_base()};
+  using Bits = Select<kHalf, u16, u32>;
+  static FUSIUM_DEVICE PaddedTile<Bits, 16, C.k.padded_columns(), C.q_pitch()> q_tile() { return {shared_base()}; }
+
+  /// Q may have any strides.
+  static FUSIUM_DEVICE void load_q(const Params& p, const Work& work) {
     const int row = static_cast<int>(threadIdx.x / 8);
     const QueryRow query = Pieces<F>::query(p.common, work, work.row + row);
-    const u16* const source = static_cast<const u16*>(p.q.data) + p.q.strides.at(work.batch, query.head, query.position);
+    const T* const source = static_cast<const T*>(p.q.data) + p.q.strides.at(work.batch, query.head, query.position);
     u32 elements[kKeyRegisters] = {};
     const auto column = [](int i) { return 8 * i + static_cast<int>(threadIdx.x % 8); };
     FUSIUM_UNROLL
     for (int i = 0; i < kKeyRegisters; ++i)
-      load_global<2>(elements + i, source + column(i) * p.q.strides.column, query.live && column(i) < C.k.columns);
+      load_global<sizeof(T)>(elements + i, source + column(i) * p.q.strides.column,
+                             query.live && column(i) < C.k.columns);
     FUSIUM_UNROLL
-    for (int i = 0; i < kKeyRegisters; ++i) shared_at<u16>(tile.at(row, column(i))) = static_cast<u16>(elements[i]);
+    for (int i = 0; i < kKeyRegisters; ++i)
+      shared_at<Bits>(q_tile().at(row, column(i))) = static_cast<Bits>(elements[i]);
     __syncthreads();
+  }
+
+  /// In K's order of columns.
+  static FUSIUM_DEVICE void take_q(u32 (&q)[kKeyRegisters][2]) {
     FUSIUM_UNROLL
     for (int i = 0; i < 2 * kKeyRegisters; ++i) {
-      const auto element = [&](int half) { return shared_at<u16>(tile.at(lane_row(i % 2), K::key_column(i / 2, half))); };
+      const auto element = [&](int half) {
+        return shared_at<u16>(q_tile().at(lane_row(i % 2), K::key_column(i / 2, half)));
+      };
       q[i / 2][i % 2] = element(0) | u32{element(1)} << 16;
     }
   }
 
-  static FUSIUM_DEVICE void multiply_scores(float (&s)[kKeys / 2], const u32 (&q)[kKeyRegisters][2], const K& k, u32 stage) {
+  static FUSIUM_DEVICE void multiply_scores(float (&s)[kKeys / 2], const u32 (&q)[kKeyRegisters][2], const K& k,
+                                            u32 stage) {
     const PaddedTile<u16, kKeys, K::kUnits, C.k.pitch()> tile{stage};
     FUSIUM_UNROLL
     for (int chunk = 0; chunk < K::kUnits / 8; chunk += 2) {
@@ -144,8 +165,9 @@ class SdpaDecode {
     }
   }
 
-  static FUSIUM_DEVICE void multiply_outputs(float (&o)[kOutputs], const typename Rows::Weights& weights, const V& v, u32 stage) {
-    const PaddedTile<u16, kKeys, V::kUnits, (C.v_in_k ? C.k : C.v).pitch()> tile{stage};
+  static FUSIUM_DEVICE void multiply_outputs(float (&o)[kOutputs], const typename Rows::Weights& weights, const V& v,
+                                             u32 stage) {
+    const PaddedTile<u16, kKeys, V::kUnits, kVPitch> tile{stage};
     FUSIUM_UNROLL
     for (int key = 0; key < kKeys; key += 16) {
       FUSIUM_UNROLL
@@ -212,7 +234,8 @@ class SdpaDecode {
         if (output.parts != nullptr) {
           part_row(output, work, query)[column] = total;
         } else {
-          output_row<Out>(output, work.batch, query.head, query.position)[column * output.o_strides.column] = narrow<Out>(total);
+          output_row<Out>(output, work.batch, query.head, query.position)[column * output.o_strides.column] =
+              narrow<Out>(total);
         }
       }
     }

@@ -10,8 +10,10 @@ struct DecodeOperand {
   KvFormat format;
   int columns;
 
-  /// Rows are staged as they are stored, padded to whole steps of 32 bytes.
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int row_bytes() const { return round_up(columns * format.bits() / 8, 32); }
+  /// Rows are staged as they are stored, padded to whole steps of 32 bytes and of 16 columns.
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int row_bytes() const {
+    return round_up(columns * format.bits() / 8, greater(2 * format.bits(), 32));
+  }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int padded_columns() const { return row_bytes() * 8 / format.bits(); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int pitch() const { return row_bytes() + 16; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int groups() const { return columns / format.group; }
@@ -40,8 +42,12 @@ struct SdpaDecodeConfig {
 
   // Shared memory holds Q and then, for each warp, its stages of K and V, their tables, and its strip. At the end a
   // warp's part holds its outputs, maxima and sums.
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int q_pitch() const { return 2 * k.padded_columns() + 16; }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const { return keys * (k.pitch() + (v_in_k ? 0 : v.pitch())); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int q_pitch() const {
+    return (k.format.bits() == 32 ? 4 : 2) * k.padded_columns() + 16;
+  }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const {
+    return keys * (k.pitch() + (v_in_k ? 0 : v.pitch()));
+  }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int strip_offset() const {
     return stages * stage_bytes() + k.table_bytes(keys) + v.table_bytes(keys);
   }

@@ -23,11 +23,15 @@ class DecodeStream {
   using Factors = typename Dequantize::Factors;
 
  public:
-  static constexpr int kInUnit = 16 / kFormat.bits();
+  static constexpr int kInUnit = ceil_div(16, kFormat.bits());
   static constexpr int kUnits = kOperand.row_bytes() / 2;
 
   FUSIUM_DEVICE DecodeStream(const SdpaCommon& c, const KvTensor& kv, const SdpaWork& work, u32 table)
-      : c_(c), work_(work), table_(table), values_(kv.values, work.batch, work.kv_head, 0), factors_(kv, work.batch, work.kv_head) {}
+      : c_(c),
+        work_(work),
+        table_(table),
+        values_(kv.values, work.batch, work.kv_head, 0),
+        factors_(kv, work.batch, work.kv_head) {}
 
   /// Starts copying the tile at `key` to `stage`. Keys past the work's end become zeros. Lane i has key i's place.
   FUSIUM_DEVICE void fetch(u32 stage, int key, TokenPlace own) const {
@@ -35,8 +39,8 @@ class DecodeStream {
       if constexpr (!F.paged) return TokenPlace{0, key + row};
       return TokenPlace{__shfl_sync(kWholeWarp, own.outer, row), (key + row) & ((1 << c_.pages.size_log2) - 1)};
     };
-    PaddedTile<u16, kKeys, kUnits, kOperand.pitch()>{stage}.template copy<32>(
-        reinterpret_cast<const u16*>(values_.at({})), kOperand.columns / kInUnit,
+    PaddedTile<u16, kKeys, kUnits, kOperand.pitch()>{stage}.template copy<32, greater(kFormat.bits(), 16)>(
+        reinterpret_cast<const u16*>(values_.at({})), kOperand.columns * kFormat.bits() / 16,
         [&](int row) { return key + row < work_.key_end; },
         [&](int row) { return reinterpret_cast<const u16*>(values_.at(place_of(row))); });
   }

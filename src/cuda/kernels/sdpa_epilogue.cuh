@@ -17,7 +17,8 @@ FUSIUM_DEVICE Out* output_row(const SdpaOutput& output, int batch, int head, int
 }
 
 FUSIUM_DEVICE float* part_row(const SdpaOutput& output, const SdpaWork& work, const QueryRow& row) {
-  return output.part_rows + (output.part_strides.at(work.batch, row.head, row.position) + work.split) * output.part_columns();
+  return output.part_rows +
+         (output.part_strides.at(work.batch, row.head, row.position) + work.split) * output.part_columns();
 }
 
 /// For a row that has been through all its keys: adds its sink and, if `writes`, stores its LSE. Returns what the sink
@@ -35,10 +36,11 @@ FUSIUM_DEVICE float close_row(const SdpaOutput& output, const SideTensor& sinks,
 FUSIUM_DEVICE float finish_row(const SdpaCommon& c, const SdpaWork& work, const QueryRow& row, float max, float sum,
                                bool writes) {
   const SdpaOutput& output = c.output;
-  if (output.parts == nullptr) return close_row(output, c.rules.sinks, work.batch, row, max, sum, c.log2_factor, writes);
+  if (output.parts == nullptr)
+    return close_row(output, c.rules.sinks, work.batch, row, max, sum, c.log2_factor, writes);
   if (row.exists && writes) {
-    output.parts[output.part_strides.at(work.batch, row.head, row.position) + work.split] = {max, sum,
-                                                                                           row.live ? work.splits : 0};
+    output.parts[output.part_strides.at(work.batch, row.head, row.position) + work.split] = {
+        max, sum, row.live ? work.splits : 0};
   }
   return 1;
 }

@@ -31,7 +31,8 @@ class StripMask {
         const u8* const start = row_address(lane_row(half)) + static_cast<u32>(key * kBytes);
         const int shift = shift_of(start);
         const auto copy = [&](int offset, int bytes) {
-          if (bytes > 0) copy_async<true>(tile_row(lane_row(half)) + first + offset, start - shift + first + offset, bytes);
+          if (bytes > 0)
+            copy_async<true>(tile_row(lane_row(half)) + first + offset, start - shift + first + offset, bytes);
         };
         if (!kShifted && kRowBytes % 64 == 0 && left == kRowBytes) {
           FUSIUM_UNROLL

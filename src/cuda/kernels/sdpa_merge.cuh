@@ -35,7 +35,9 @@ struct SdpaMerge {
 #pragma unroll 2
     for (int s = lane_index(); s < splits; s += 32) max = fmaxf(max, parts[s].max);
     for (int step = 16; step > 0; step /= 2) max = fmaxf(max, __shfl_xor_sync(kWholeWarp, max, step));
-    const auto weight_of = [&](int split) { return parts[split].sum * shrink_to(parts[split].max, max, p.log2_factor); };
+    const auto weight_of = [&](int split) {
+      return parts[split].sum * shrink_to(parts[split].max, max, p.log2_factor);
+    };
     float sum = 0;
 #pragma unroll 2
     for (int s = lane_index(); s < splits; s += 32) sum += weight_of(s);

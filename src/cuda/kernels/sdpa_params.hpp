@@ -124,6 +124,17 @@ struct SdpaShareParams {
   int pieces;  ///< How many splitting aims for.
 };
 
+struct SdpaUnpackParams {
+  static constexpr int kThreads = 128;
+  static constexpr int kKeys = 64;
+
+  SdpaCommon common;  ///< Only the pages and the keys' lengths.
+  KvTensor source;
+  void* target;
+  Divisor tiles;
+  Divisor heads;
+};
+
 struct SdpaMergeParams {
   static constexpr int kWarps = 8;
 
@@ -136,7 +147,7 @@ struct SdpaMergeParams {
   Divisor q_len;
   int rows;       ///< In all.
   int row_warps;  ///< 1 or kWarps.
-  int splits;  ///< 0 if they differ from row to row.
+  int splits;     ///< 0 if they differ from row to row.
 };
 
 }  // namespace fusium::cuda

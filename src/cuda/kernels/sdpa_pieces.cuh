@@ -44,7 +44,8 @@ struct Pieces {
     } else {
       const bool shared = c.shares != nullptr;
       const int entry = shared ? entry_of(c.shares, s.batch, index) : 0;
-      RangedWork work{s.place(index, shared ? 1 : s.batch, shared ? c.shares[entry] : BatchShare{0, s.tiles, s.splits})};
+      RangedWork work{
+          s.place(index, shared ? 1 : s.batch, shared ? c.shares[entry] : BatchShare{0, s.tiles, s.splits})};
       work.batch += entry;
       work.visibility = c.sequences.at(work.batch);
       work.written = c.sequences.queries.written(work.batch, s.batch);
@@ -123,7 +124,8 @@ struct Pieces {
     Range keys = kNoKeys;
 #pragma unroll 1
     for (int position = positions.begin + (lane_index() >> pack_log2); position < end; position += 32 >> pack_log2) {
-      const RowKeys own = summaries[position * strides.row].within({visibility.begin(position), visibility.end(position)});
+      const RowKeys own =
+          summaries[position * strides.row].within({visibility.begin(position), visibility.end(position)});
       keys = hull(keys, own.range);
       work.occupied |= own.occupied;
     }

@@ -21,8 +21,9 @@ class SdpaScan {
     const int log2 = p.summaries.granule_log2;
     wait_for_previous_kernel();
     if (index >= p.count) return;
-    const u8* const row = static_cast<const u8*>(p.mask.data) +
-                          p.mask.strides.at(index / p.rows / p.heads, index / p.rows % p.heads, index % p.rows) * kBytes;
+    const u8* const row =
+        static_cast<const u8*>(p.mask.data) +
+        p.mask.strides.at(index / p.rows / p.heads, index / p.rows % p.heads, index % p.rows) * kBytes;
 
     MaskSummary summary = MaskSummary::none();
     const int vector_end = kVectors ? p.keys / kVector * kVector : 0;

@@ -42,8 +42,8 @@ struct SdpaSchedule {
   int group;
   int pack_log2;
   Divisor packs;  ///< In a group.
-  int streams;  ///< In a batch entry. A stream is one pack of heads.
-  int tiles;    ///< In a stream.
+  int streams;    ///< In a batch entry. A stream is one pack of heads.
+  int tiles;      ///< In a stream.
   int tile_rows;
   int first_row;  ///< Tiles are aligned to the end, so that a partial one falls where causal rows are cheapest.
   int splits;

@@ -1,15 +1,14 @@
 // Attention's forward pass on mma.sync, for any GPU from the A100 on, any strides, and f32.
 //
-// A block takes one piece of work, and with wide heads one slice of V's columns. V's tile loads while Q K^T is computed, and the next K's while the
-// softmax and P V are; the other blocks on the multiprocessor hide what latency is left. For each of its strips a
-// thread holds keys / 2 scores and v_dim / 2 outputs.
+// A block takes one piece of work, and with wide heads one slice of V's columns. V's tile loads while Q K^T is
+// computed, and the next K's while the softmax and P V are; the other blocks on the multiprocessor hide what latency is
+// left. For each of its strips a thread holds keys / 2 scores and v_dim / 2 outputs.
 #pragma once
 
-#include "cuda/kernels/mma.cuh"
 #include "cuda/kernels/sdpa_convert.cuh"
+#include "cuda/kernels/sdpa_products_f32.cuh"
 #include "cuda/kernels/sdpa_sm80_config.hpp"
 #include "cuda/kernels/sdpa_strip.cuh"
-#include "cuda/kernels/tile_sm80.cuh"
 
 namespace fusium::cuda {
 
@@ -80,7 +79,6 @@ class SdpaSm80 {
   static constexpr int kStripOffset = C.strip_offset();
   static constexpr bool kEarlyValues = C.vector_loads && !C.v.quantized();  ///< A short piece then waits only once.
   static constexpr bool kSplit = kSame<T, f32>;
-  static constexpr int kSplitColumns = C.head_dim % 32 == 0 ? 32 : 16;
   static_assert(!kSplit || kStrips == 1);
 
   using QTile = PaddedTile<T, C.rows(), C.head_dim, C.pitch(C.head_dim)>;
@@ -117,8 +115,8 @@ class SdpaSm80 {
   }
 
   template <KvFormat kFormat, int kColumns, int kPitch>
-  static FUSIUM_DEVICE void load_keys(PaddedTile<T, kKeys, kColumns, kPitch> tile, const SdpaCommon& c, const KvTensor& kv,
-                                      Range columns, const SdpaWork& work, int key) {
+  static FUSIUM_DEVICE void load_keys(PaddedTile<T, kKeys, kColumns, kPitch> tile, const SdpaCommon& c,
+                                      const KvTensor& kv, Range columns, const SdpaWork& work, int key) {
     const HeadStrides& strides = kv.values.strides;
     const T* const origin = static_cast<const T*>(kv.values.data) + columns.begin * strides.column +
                             (F.paged ? strides.at(0, work.kv_head, 0) : strides.at(work.batch, work.kv_head, key));
@@ -138,41 +136,19 @@ class SdpaSm80 {
       const Converter<T, F, kFormat, kKeys, kColumns, kMaxThreads, 2> source(c, kv, work, columns);
 #pragma unroll 1
       for (int i = 0; i < source.kBatches; ++i) {
-        source.convert(source.load(key, i), key, i, [&](int row, int column, const u32* words) {
-          shared_at<uint4>(tile.at(row, column)) = {words[0], words[1], words[2], words[3]};
+        source.convert(source.load(key, i), key, i, [&](TilePlace place, const u32* words) {
+          shared_at<uint4>(tile.at(place.row(), place.column())) = {words[0], words[1], words[2], words[3]};
         });
       }
     } else {
-      tile.template copy<kMaxThreads, C.sliced ? kColumns : 16>(origin, columns.end - columns.begin, exists, address_of);
+      tile.template copy<kMaxThreads, C.sliced ? kColumns : 16>(origin, columns.end - columns.begin, exists,
+                                                                address_of);
     }
   }
 
   static FUSIUM_DEVICE void multiply_scores(float (&s)[kStrips][kKeys / 2], int tile_row) {
     if constexpr (kSplit) {
-      // A few columns at a time on the tensor cores, and those sums in ordinary f32.
-#pragma unroll 1
-      for (int first = 0; first < C.head_dim; first += kSplitColumns) {
-        float large[kKeys / 2] = {};
-        float small[kKeys / 2] = {};
-        FUSIUM_UNROLL
-        for (int column = 0; column < kSplitColumns; column += 8) {
-          u32 r[4];
-          q_tile().load_a(r, tile_row, first + column);
-          SplitTf32<4> a;
-          FUSIUM_UNROLL
-          for (int i = 0; i < 4; ++i) a.set(i, __uint_as_float(r[i]));
-          FUSIUM_UNROLL
-          for (int key = 0; key < kKeys; key += 8) {
-            if (key % 16 == 0) k_tile().load_b(r, key, first + column);
-            SplitTf32<2> b;
-            b.set(0, __uint_as_float(r[key / 4 % 4]));
-            b.set(1, __uint_as_float(r[key / 4 % 4 + 1]));
-            mma_split(large + key / 2, small + key / 2, a, b);
-          }
-        }
-        FUSIUM_UNROLL
-        for (int i = 0; i < kKeys / 2; ++i) s[0][i] += large[i] + small[i];
-      }
+      add_scores_f32(s[0], q_tile(), tile_row, k_tile());
     } else {
       FUSIUM_UNROLL
       for (int column = 0; column < C.head_dim; column += 16) {
@@ -196,27 +172,7 @@ class SdpaSm80 {
   static FUSIUM_DEVICE void multiply_outputs(float (&o)[kStrips][kOutputs],
                                              const typename Rows::Weights (&weights)[kStrips], int v_dim) {
     if constexpr (kSplit) {
-      // A lane holds keys 2t and 2t + 1 where the instruction wants t and t + 4. The order of a sum is free, so V's
-      // rows are read in the lane's order instead.
-      SplitTf32<4> a[kKeys / 8];
-      FUSIUM_UNROLL
-      for (int i = 0; i < kKeys / 2; ++i) a[i / 4].set(i % 2 * 2 + half_of(i), __uint_as_float(weights[0][i]));
-      FUSIUM_UNROLL
-      for (int column = 0; column < C.v_dim; column += 8) {
-        // The branch also keeps the compiler from holding all of V's operands at once.
-        if (column % 64 == 0 && column >= v_dim) break;
-        float large[4] = {};
-        float small[4] = {};
-        FUSIUM_UNROLL
-        for (int key = 0; key < kKeys; key += 8) {
-          SplitTf32<2> b;
-          b.set(0, shared_at<float>(v_tile().at(key + lane_column(), column + lane_row(0))));
-          b.set(1, shared_at<float>(v_tile().at(key + lane_column() + 1, column + lane_row(0))));
-          mma_split(large, small, a[key / 8], b);
-        }
-        FUSIUM_UNROLL
-        for (int i = 0; i < 4; ++i) o[0][column / 2 + i] += large[i] + small[i];
-      }
+      add_outputs_f32(o[0], weights[0], v_tile(), v_dim);
     } else {
       FUSIUM_UNROLL
       for (int key = 0; key < kKeys; key += 16) {

@@ -7,14 +7,15 @@ namespace fusium::cuda {
 
 struct SdpaSm80Config {
   int element_bytes;
-  int head_dim;       ///< Rounded up to 16.
-  int v_dim;          ///< The same, or a multiple of 32 if V is cut into slices, each of which has a block of its own.
+  int head_dim;  ///< Rounded up to 16.
+  int v_dim;     ///< The same, or a multiple of 32 if V is cut into slices, each of which has a block of its own.
   bool sliced;
-  int keys;           ///< In a tile.
+  int keys;  ///< In a tile.
   int warps;
-  int blocks;  ///< For how many a multiprocessor has to have registers.
+  int blocks;         ///< For how many a multiprocessor has to have registers.
   int strips;         ///< Of 16 rows, for each warp.
-  bool vector_loads;  ///< Whether the rows of Q, K and V are all contiguous and aligned, and quantized ones whole vectors.
+  bool vector_loads;  ///< Whether the rows of Q, K and V are all contiguous and aligned, and quantized ones whole
+                      ///< vectors.
   SdpaStore store;
   SdpaFeatures features;
   KvFormat k;

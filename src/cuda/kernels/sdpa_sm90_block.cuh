@@ -34,7 +34,9 @@ struct SdpaBlock {
   static FUSIUM_DEVICE const SdpaMaps& maps(const Params& p) { return p.maps[rank()]; }
 
   /// `index` is a stage, or in f32 a plane.
-  static FUSIUM_DEVICE QTile q_tile(int consumer, int index) { return QTile(0, consumer * C.q_stages * C.planes + index); }
+  static FUSIUM_DEVICE QTile q_tile(int consumer, int index) {
+    return QTile(0, consumer * C.q_stages * C.planes + index);
+  }
   static FUSIUM_DEVICE KTile k_tile(int stage, int plane = 0) {
     return KTile(kKvOffset + plane * KTile::kBytes, stage, kStageBytes);
   }
@@ -45,7 +47,9 @@ struct SdpaBlock {
   // A consumer warp's own.
   static FUSIUM_DEVICE OTile o_tile(int warp) { return OTile(kOOffset, warp); }
   static FUSIUM_DEVICE u32 scores(int warp) { return shared_base() + kScoresOffset + warp * 16 * C.keys * 4; }
-  static FUSIUM_DEVICE u32 strip_memory(int warp) { return shared_base() + kStripOffset + warp * F.strip_bytes(C.keys); }
+  static FUSIUM_DEVICE u32 strip_memory(int warp) {
+    return shared_base() + kStripOffset + warp * F.strip_bytes(C.keys);
+  }
 
   static FUSIUM_DEVICE Work& work_slot(u32 round) {
     return shared_at<Work>(shared_base() + kWorkOffset + round % kWorkSlots * sizeof(Work));
@@ -98,7 +102,9 @@ struct SdpaBlock {
   static constexpr int kBarrierOffset = C.barrier_offset();
 
   static FUSIUM_DEVICE u32 barriers(int stages_before) { return shared_base() + kBarrierOffset + 16 * stages_before; }
-  static FUSIUM_DEVICE u32 signals(u32 index) { return barriers(C.kv_stages + C.warpgroups * (C.q_stages + 4)) + 8 * index; }
+  static FUSIUM_DEVICE u32 signals(u32 index) {
+    return barriers(C.kv_stages + C.warpgroups * (C.q_stages + 4)) + 8 * index;
+  }
 };
 
 }  // namespace fusium::cuda

@@ -32,14 +32,16 @@ struct SdpaSm90Config {
   /// What the producer leaves of the registers with which the block starts.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int consumer_registers() const {
     const int total = 512 / (1 + warpgroups) / 8 * 8 * (1 + warpgroups);
-    return lesser((total - producer_registers) / warpgroups / 8 * 8, 240);
+    return lesser((total - producer_registers) / warpgroups / 8 * 8, 232);
   }
 
   /// The bytes of a shared tile.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int tile_bytes(int rows, int columns) const {
     return planes * rows * round_up(2 * columns, kPanelBytes);
   }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int v_in_stage() const { return planes > 1 || v_in_k ? 0 : tile_bytes(keys, head_dim); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int v_in_stage() const {
+    return planes > 1 || v_in_k ? 0 : tile_bytes(keys, head_dim);
+  }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int stage_bytes() const {
     return greater(tile_bytes(keys, head_dim), v_in_stage() + tile_bytes(keys, v_dim));
   }

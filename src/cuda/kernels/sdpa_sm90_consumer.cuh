@@ -107,7 +107,9 @@ class SdpaConsumer {
   }
 
   /// Where V is part of K, it is in the stage before.
-  FUSIUM_DEVICE typename Block::VTile v_tile() const { return Block::v_tile((C.v_in_k ? last_stage_ : kv_ring_).stage()); }
+  FUSIUM_DEVICE typename Block::VTile v_tile() const {
+    return Block::v_tile((C.v_in_k ? last_stage_ : kv_ring_).stage());
+  }
 
   FUSIUM_DEVICE void release_stage() {
     if constexpr (C.v_in_k) {
@@ -131,7 +133,8 @@ class SdpaConsumer {
   }
 
   FUSIUM_DEVICE void issue_scores() {
-    const auto q = Block::q_tile(warp_ / 4, q_ring_.stage());
+    // The shuffle keeps the assembler from holding all of a wide Q's descriptors in registers.
+    const auto q = Block::q_tile(C.v_dim > 256 ? uniform(warp_ / 4) : warp_ / 4, q_ring_.stage());
     const auto k = Block::k_tile(kv_ring_.stage());
     begin_products();
     FUSIUM_UNROLL

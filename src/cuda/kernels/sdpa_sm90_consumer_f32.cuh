@@ -20,18 +20,19 @@ class SdpaConsumerF32 {
 
  public:
   FUSIUM_DEVICE SdpaConsumerF32(const typename Block::Params& p, int warp)
-      : p_(p), c_(p.common), warp_(warp), ring_(Block::kv_ring()), turns_(warp / 4, Block::consumers()) {}
+      : p_(p), c_(p.common), ring_(Block::kv_ring()), turns_(warp / 4, Block::consumers()) {}
 
   FUSIUM_DEVICE void run() {
     for (u32 round = 0;; ++round) {
       ring_.wait_until_full();
       const Work& work = Block::work_slot(round);
       if (uniform(work.splits) == 0) return;
-      const int first = uniform(work.row) + 16 * warp_;
+      const int warp = own_warp();
+      const int first = uniform(work.row) + 16 * warp;
       const int end = uniform(work.key_end);
       int key = uniform(work.key_begin);
-      load_q(work, first);
-      typename Block::Rows strip(c_, Block::strip_memory(warp_));
+      load_q(work, first, warp);
+      typename Block::Rows strip(c_, Block::strip_memory(warp));
       strip.begin(work, first, key);
 
       const typename Pieces<F>::Steps steps(c_, work);
@@ -45,13 +46,16 @@ class SdpaConsumerF32 {
         multiply_outputs(o, weights);
         key = next;
       } while (key < end);
-      strip.template finish<Out, C.store>(o, work, first, {0, c_.output.v_dim});
+      strip.template finish<Out, C.store>(o, work, uniform(work.row) + 16 * own_warp(), {0, c_.output.v_dim});
     }
   }
 
  private:
+  /// Among the consumers' warps. There is no register to keep it in.
+  static FUSIUM_DEVICE int own_warp() { return warp_index() - 4; }
+
   /// The warpgroup's last Q K^T is done, since it has met in a turn after that.
-  FUSIUM_DEVICE void load_q(const Work& work, int first) const {
+  FUSIUM_DEVICE void load_q(const Work& work, int first, int warp) const {
     constexpr int kAlong = Block::QTile::kPanels;
     u32 words[8][kAlong][4] = {};
     const u32 lane = fresh_lane_index();
@@ -64,16 +68,20 @@ class SdpaConsumerF32 {
       const i64 offset = __shfl_sync(kWholeWarp, own_offset, row(i));
       FUSIUM_UNROLL
       for (int j = 0; j < kAlong; ++j)
-        load_global<16>(words[i][j], static_cast<const f32*>(p_.q.data) + offset + column(j), offset >= 0 && column(j) < p_.q.columns);
+        load_global<16>(words[i][j], static_cast<const f32*>(p_.q.data) + offset + column(j),
+                        offset >= 0 && column(j) < p_.q.columns);
     }
     if (Block::consumers() == 1) named_barrier_wait(Block::kConsumerBarriers, 128);  // It takes no turns.
     FUSIUM_UNROLL
     for (int i = 0; i < 8; ++i) {
       FUSIUM_UNROLL
-      for (int j = 0; j < kAlong; ++j) store_planes(Block::q_tile(warp_ / 4, 0), warp_ % 4 * 16 + row(i), column(j), words[i][j]);
+      for (int j = 0; j < kAlong; ++j) {
+        const u32 chunk = Block::q_tile(warp / 4, 0).chunk(warp % 4 * 16 + row(i), column(j) / 8);
+        store_planes<Block::QTile::kBytes>(chunk + lane % 2 * 8, words[i][j]);
+      }
     }
     fence_async_proxy();
-    named_barrier_wait(Block::kConsumerBarriers + warp_ / 4, 128);
+    named_barrier_wait(Block::kConsumerBarriers + warp / 4, 128);
   }
 
   /// Calls issue(planes, step, whether to add) for all products of a sum of kSteps, in a turn, and waits for them.
@@ -93,7 +101,7 @@ class SdpaConsumerF32 {
 
   FUSIUM_DEVICE void multiply_scores(float (&s)[kKeys / 2]) {
     multiply<C.head_dim / 16>(s, [&](PlanePair planes, int step, bool add) {
-      Wgmma<bf16, kKeys>::template run<Major::k, Major::k>(s, Block::q_tile(warp_ / 4, planes.a).k_major(step),
+      Wgmma<bf16, kKeys>::template run<Major::k, Major::k>(s, Block::q_tile(turns_.warpgroup(), planes.a).k_major(step),
                                                            Block::k_tile(ring_.stage(), planes.b).k_major(step), add);
     });
   }
@@ -120,7 +128,6 @@ class SdpaConsumerF32 {
 
   const typename Block::Params& p_;
   const SdpaCommon& c_;
-  int warp_;  ///< Among the consumers' warps.
   typename Block::KvRing ring_;
   Turns turns_;
 };

@@ -37,8 +37,9 @@ class SdpaProducer {
   FUSIUM_DEVICE int next_ticket(u32 round, int count) {
     const Barrier ready = Block::ticket_ready(round - 1);
     if (Block::rank() == 0) {
-      const int index = tickets_.next(count);
-      if (C.cluster > 1 && elect_one()) store_remote(in_block(Block::ticket(round - 1), 1), index, in_block(ready.address, 1));
+      const int index = tickets_.next(static_cast<int>(round), count);
+      if (C.cluster > 1 && elect_one())
+        store_remote(in_block(Block::ticket(round - 1), 1), index, in_block(ready.address, 1));
       return uniform(index);
     }
     if (elect_one()) ready.arrive_expecting(sizeof(int));
@@ -91,7 +92,8 @@ class SdpaProducer {
       ring.wait_until_empty();
       ring.full().arrive_expecting(Block::QTile::kBytes);
       for (int i = 0; i < kPanels; ++i) {
-        tma_load(Block::q_tile(consumer, ring.stage()).panel(i), ring.full(), q.map, 64 * i, member, row_of(consumer), head, batch);
+        tma_load(Block::q_tile(consumer, ring.stage()).panel(i), ring.full(), q.map, 64 * i, member, row_of(consumer),
+                 head, batch);
       }
     }
   }
@@ -124,7 +126,8 @@ class SdpaProducer {
       const int key = F.paged ? __shfl_sync(kWholeWarp, own.row, box) : own.row;
       if (elect_one()) {
         for (int i = 0; i < Tile::kPanels; ++i) {
-          tma_load(tile.panel(i) + box * C.box_keys * kPanelBytes, ring_.full(), source.map, 64 * i, key, head * source.head, outer);
+          tma_load(tile.panel(i) + box * C.box_keys * kPanelBytes, ring_.full(), source.map, 64 * i, key,
+                   head * source.head, outer);
         }
       }
       __syncwarp();
@@ -168,17 +171,18 @@ class SdpaProducer {
 
   /// Converts a tile, of which `batch` is the first. Calls after() to start the next tile's before its own last.
   template <class Source, class Tile, class After>
-  static FUSIUM_DEVICE void convert_tile(const Source& source, typename Source::Batch batch, int key, Tile tile, After after) {
+  static FUSIUM_DEVICE void convert_tile(const Source& source, typename Source::Batch batch, int key, Tile tile,
+                                         After after) {
     FUSIUM_UNROLL
     for (int i = 0; i < Source::kBatches; ++i) {
       const typename Source::Batch current = batch;
       if (i + 1 < Source::kBatches) batch = source.load(key, i + 1);
       if (i + 1 == Source::kBatches) after();
-      source.convert(current, key, i, [&](int row, int column, const u32* words) {
+      source.convert(current, key, i, [&](TilePlace place, const u32* words) {
         if constexpr (C.planes > 1) {
-          store_planes(tile, row, column, words);
+          store_planes<Tile::kBytes>(place.in(tile), words);
         } else {
-          shared_at<uint4>(tile.chunk(row, column / 8)) = {words[0], words[1], words[2], words[3]};
+          shared_at<uint4>(place.in(tile)) = {words[0], words[1], words[2], words[3]};
         }
       });
       __syncwarp();  // Keeps the assembler from starting more loads than there are registers for.
@@ -209,7 +213,10 @@ class SdpaProducer {
       if (round == 0) wait_for_previous_kernel();
       const Work& slot = Block::work_slot(round);
       if (uniform(slot.splits) == 0) return offer_stage();
-      const SdpaWork work{.batch = uniform(slot.batch), .kv_head = uniform(slot.kv_head), .key_begin = uniform(slot.key_begin), .key_end = uniform(slot.key_end)};
+      const SdpaWork work{.batch = uniform(slot.batch),
+                          .kv_head = uniform(slot.kv_head),
+                          .key_begin = uniform(slot.key_begin),
+                          .key_end = uniform(slot.key_end)};
       using K = Converter<T, F, C.k, kKeys, C.head_dim, 128, C.batch>;
       using V = Converter<T, F, C.v, kKeys, C.v_dim, 128, C.batch>;
       const K k(c_, p_.k, work, C.cluster > 1 ? Block::maps(p_).k_columns : Range{0, p_.k.columns});

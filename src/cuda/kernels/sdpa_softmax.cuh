@@ -121,7 +121,8 @@ class OnlineSoftmax {
 
   /// Unless `exact`, tries the maximum at hand first.
   template <bool kEdge, int kOutputs>
-  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, bool exact, float factor, const Keys& keys, int live) {
+  FUSIUM_DEVICE void weigh(float (&s)[kScores], Weights& p, float (&o)[kOutputs], bool first, bool exact, float factor,
+                           const Keys& keys, int live) {
     if constexpr (kEdge) {
       FUSIUM_UNROLL
       for (u32& weight : p) weight = 0;
@@ -140,7 +141,8 @@ class OnlineSoftmax {
 
   /// Makes `max` the true maximum so far. Unless that leaves it settled, subtracts it from the scores.
   template <bool kEdge, int kOutputs>
-  FUSIUM_DEVICE void raise_max(float (&s)[kScores], float (&o)[kOutputs], bool first, float factor, const Keys& keys, int live) {
+  FUSIUM_DEVICE void raise_max(float (&s)[kScores], float (&o)[kOutputs], bool first, float factor, const Keys& keys,
+                               int live) {
     float largest[4] = {max[0], -infinity(), max[1], -infinity()};
     for_live_groups<kEdge>(live, [&](int group) {
       FUSIUM_UNROLL

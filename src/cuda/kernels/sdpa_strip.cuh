@@ -82,10 +82,9 @@ class Strip {
         store_row<true>(part_row(output, work, row) + columns.begin, 1,
                         row.exists ? round_up(columns.end, 4) - columns.begin : 0, o, half);
       } else if constexpr (kStore != SdpaStore::staged || F.ranged) {
-        store_row<kStore != SdpaStore::elements>(output_row<Out>(output, work.batch, row.head, row.position) +
-                                                     columns.begin * output.o_strides.column,
-                                                 output.o_strides.column, row.exists ? columns.end - columns.begin : 0,
-                                                 o, half);
+        store_row<kStore != SdpaStore::elements>(
+            output_row<Out>(output, work.batch, row.head, row.position) + columns.begin * output.o_strides.column,
+            output.o_strides.column, row.exists ? columns.end - columns.begin : 0, o, half);
       }
     }
     return false;

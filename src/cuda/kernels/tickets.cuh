@@ -19,14 +19,13 @@ class Tickets {
 
   FUSIUM_DEVICE int first() const { return static_cast<int>(blockIdx.x / kCluster); }
 
-  /// Returns `count` or more when there are no pieces left.
-  FUSIUM_DEVICE int next(u32 count) {
+  /// For the block's `round`-th piece, from 1 on. Returns `count` or more when there are no pieces left.
+  FUSIUM_DEVICE int next(int round, u32 count) {
     const auto takers = static_cast<int>(gridDim.x / kCluster);
-    ++round_;
-    if (counter_ == nullptr) return round_ * takers + first();
+    if (counter_ == nullptr) return round * takers + first();
     u32 ticket = 0;
     if (lane_index() == 0) {
-      if (round_ == 1) {
+      if (round == 1) {
         const Word found = *static_cast<volatile Word*>(counter_);
         if (found - kStart >= count) atomicCAS(counter_, found, kStart);
       }
@@ -43,7 +42,6 @@ class Tickets {
   static constexpr Word kStart = 0x7fa5c3a1ffb96e4dULL;  // Two signalling NaNs: no arithmetic leaves it behind.
 
   Word* counter_;
-  int round_ = 0;
 };
 
 }  // namespace fusium::cuda

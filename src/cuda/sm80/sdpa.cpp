@@ -5,8 +5,8 @@
 #include "cuda/kernels/sdpa_sm80_config.hpp"
 #include "cuda/sdpa_decoding.hpp"
 #include "cuda/sdpa_frame.hpp"
+#include "cuda/sdpa_unpacking.hpp"
 #include "cuda/sm80/planners.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm80 {
 namespace {
@@ -15,21 +15,23 @@ constexpr int kWidestSlice = 256;
 
 SdpaSm80Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
   const auto by_vectors = [&](const KvLayout& layout, int columns) {
-    return layout.scales ? has_whole_chunks(layout, columns, p.pages.has_value()) : layout.rows_aligned(16, layout.dtype);
+    return layout.scales ? has_whole_chunks(layout, columns, p.pages.has_value())
+                         : layout.rows_aligned(16, layout.dtype);
   };
-  SdpaSm80Config c{.element_bytes = static_cast<int>(size_of(p.dtype)),
-                   .head_dim = round_up(greater(p.head_dim, 1), 16),
-                   .v_dim = round_up(greater(p.v_dim, 1), 16),
-                   .sliced = p.v_dim > kWidestSlice,
-                   .keys = 64,
-                   .warps = 4,
-.blocks = 2,
-                   .strips = 1,
-                   .vector_loads = p.q.rows_aligned(16, p.dtype) && by_vectors(p.k, p.head_dim) && by_vectors(p.v, p.v_dim),
-                   .store = store_of(p),
-                   .features = features_of(p),
-                   .k = format_of(p.k, p.pages.has_value()),
-                   .v = format_of(p.v, p.pages.has_value())};
+  SdpaSm80Config c{
+      .element_bytes = static_cast<int>(size_of(p.dtype)),
+      .head_dim = round_up(greater(p.head_dim, 1), 16),
+      .v_dim = round_up(greater(p.v_dim, 1), 16),
+      .sliced = p.v_dim > kWidestSlice,
+      .keys = 64,
+      .warps = 4,
+      .blocks = 2,
+      .strips = 1,
+      .vector_loads = p.q.rows_aligned(16, p.dtype) && by_vectors(p.k, p.head_dim) && by_vectors(p.v, p.v_dim),
+      .store = store_of(p),
+      .features = features_of(p),
+      .k = format_of(p.k, p.pages.has_value()),
+      .v = format_of(p.v, p.pages.has_value())};
   const bool plain = !c.features.ranged && !c.k.quantized() && !c.v.quantized();
   if (c.v_dim > 192 && !(plain && c.head_dim <= 256)) c.sliced = true;  // Options need registers too.
   if (c.sliced) c.v_dim = round_up(ceil_div(p.v_dim, ceil_div(p.v_dim, 192)), 32);
@@ -44,9 +46,8 @@ SdpaSm80Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
     if (plenty && std::max(c.v_dim, c.head_dim) <= (plain ? 128 : 64) && c.vector_loads) c.strips = 2;
     if (c.v_dim * c.strips > (plain ? 192 : 128) || c.head_dim + c.v_dim > 384) c.keys = 32;
   }
-  if (p.dtype != DType::f32 && c.strips == 1 && c.vector_loads && std::max(c.v_dim, c.head_dim) <= 32 && plain) c.blocks = knob("blocks", 5);
-  c.warps = knob("warps", c.warps);
-  c.keys = knob("keys", c.keys);
+  if (p.dtype != DType::f32 && c.strips == 1 && c.vector_loads && std::max(c.v_dim, c.head_dim) <= 32 && plain)
+    c.blocks = 5;
   while (c.shared_bytes() > gpu.shared_bytes && c.keys > 16) c.keys /= 2;
   while (c.shared_bytes() > gpu.shared_bytes && c.warps > 1) c.warps /= 2;
   return c;
@@ -57,7 +58,10 @@ SdpaSm80Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
 Refusal check(const SdpaProblem& problem) { return check_common(problem); }
 
 Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
-  if (suits_decoding(p, gpu)) return plan_decoding(p, gpu);
+  if (should_unpack(p)) return plan_unpacked(p, [&](const SdpaProblem& rest) { return plan(rest, gpu); });
+  // Of a decoding block's warps, too few would have any of so few keys.
+  const bool brief = p.kv_len <= 64 && p.dtype != DType::f32 && !p.k.scales && !p.v.scales;
+  if (!brief && suits_decoding(p, gpu)) return plan_decoding(p, gpu);
   const SdpaSm80Config c = choose_config(p, gpu);
   const int slices = c.sliced ? ceil_div(p.v_dim, c.v_dim) : 1;
   const int resident = std::clamp(gpu.shared_bytes / c.shared_bytes(), 1, c.blocks);
@@ -68,17 +72,18 @@ Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
                                    .overhead = p.dtype == DType::f32 ? 16 : 128});
   Program program;
   const SdpaFrame frame(p, cut, gpu, program);
-  program.add({.name = "sdpa_sm80",
-               .type = fmt::format("SdpaSm80<{}, {}, SdpaSm80Config{{.element_bytes = {}, .head_dim = {}, .v_dim = {}, "
-                                   ".sliced = {}, .keys = {}, .warps = {}, .blocks = {}, .strips = {}, .vector_loads = {}, "
-                                   ".store = SdpaStore({}), .features = {}, .k = {}, .v = {}}}>",
-                                   to_string(p.dtype), to_string(p.out_dtype), c.element_bytes, c.head_dim, c.v_dim,
-                                   c.sliced, c.keys, c.warps, c.blocks, c.strips, c.vector_loads, fmt::underlying(c.store),
-                                   source_of(c.features), source_of(c.k), source_of(c.v))},
-              {.blocks = cut.schedule.count * slices, .threads = 32 * c.warps, .shared_bytes = c.shared_bytes()},
-              [frame](const Arguments& arguments) {
-                return SdpaSm80Params{frame.common(arguments), frame.q(arguments), frame.k(arguments), frame.v(arguments)};
-              });
+  program.add(
+      {.name = "sdpa_sm80",
+       .type = fmt::format("SdpaSm80<{}, {}, SdpaSm80Config{{.element_bytes = {}, .head_dim = {}, .v_dim = {}, "
+                           ".sliced = {}, .keys = {}, .warps = {}, .blocks = {}, .strips = {}, .vector_loads = {}, "
+                           ".store = SdpaStore({}), .features = {}, .k = {}, .v = {}}}>",
+                           to_string(p.dtype), to_string(p.out_dtype), c.element_bytes, c.head_dim, c.v_dim, c.sliced,
+                           c.keys, c.warps, c.blocks, c.strips, c.vector_loads, fmt::underlying(c.store),
+                           source_of(c.features), source_of(c.k), source_of(c.v))},
+      {.blocks = cut.schedule.count * slices, .threads = 32 * c.warps, .shared_bytes = c.shared_bytes()},
+      [frame](const Arguments& arguments) {
+        return SdpaSm80Params{frame.common(arguments), frame.q(arguments), frame.k(arguments), frame.v(arguments)};
+      });
   frame.finish(program);
   return program;
 }

@@ -1,5 +1,4 @@
 #include "cuda/sm90/conv_tiling.hpp"
-#include "cuda/tuning.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -53,7 +52,6 @@ class Search {
   /// occupy every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four
   /// kernels.
   ConvTiling run() {
-    if (knob("cols", 0)) { try_kind(knob("cols", 0), knob("strips", 1), knob("cluster", 1)); return best_; }
     const int most = flush_steps_ > 0 ? 128 : 256;
     const auto even = [&](int limit) {
       const int columns = ceil_div(form_.columns, ceil_div(form_.columns, limit));
@@ -61,6 +59,11 @@ class Search {
     };
     const int cluster = i64{form_.channels} * form_.taps() * element_bytes_ > 512 ? 2 : 1;
     for (const int columns : {even(most), even(most / 2)}) {
+      if (columns < even(most) && most == 256 && form_.taps() == 1 && form_.columns >= 2048) {
+        try_kind(64, 1,
+                 cluster);  // A wide product has no use for a taller tile, but may have for one between the small two.
+        break;
+      }
       try_kind(columns, lesser(most / columns, 4), columns >= 128 ? cluster : 1);
       if (even(most) == even(most / 2) && columns <= 64) {
         try_kind(columns, 2, 1);
@@ -88,7 +91,6 @@ class Search {
                 .cluster = cluster};
     const i64 channel_bytes = i64{form_.channels} * element_bytes_;
     for (t.halo_axes = transposes_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
-      if (knob("halo", t.halo_axes) != t.halo_axes) continue;
       if (t.halo_axes > (transposes_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
       for (const int chunk : {128, 64, 32}) {
         // A narrower chunk is for channels that would leave a wider one part empty, or for a patch that is too large.
@@ -253,7 +255,12 @@ class Search {
     const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) +
                           (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
     const double run_bytes = transposes_ ? t.extent[3] * element_bytes_ : c.chunk_bytes;
-    const double l2 = (patch_bytes * (1 + 24 / run_bytes) / 1.2 + weight_bytes / c.cluster) / kL2BytesPerCycle;
+    // L2 serves dozens of blocks that want the same weights at the same time much as it serves a cluster.
+    double row_tiles = ceil_div(form_.batch, t.box[0]);
+    for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
+    const bool popular = form_.groups * form_.columns <= 256 && row_tiles >= gpu_.multiprocessors;
+    const int readers = popular ? 3 : c.cluster;
+    const double l2 = (patch_bytes * (1 + 24 / run_bytes) / 1.2 + weight_bytes / readers) / kL2BytesPerCycle;
     const double latency =
         kLoadLatency * std::max(patches / (greater(t.patch_stages, t.raw_stages) - 0.5), stages / t.weight_stages);
     const double sector_use =
@@ -263,8 +270,6 @@ class Search {
         t.slab_columns * output_bytes_ < kPanelBytes && !width_is_contiguous_ && c.columns > t.slab_columns ? 5 : 4;
     const double epilogue = 300 + c.strips * c.columns * (is_slab(t.slab) ? staged : direct) / sector_use;
 
-    double row_tiles = ceil_div(form_.batch, t.box[0]);
-    for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
     const double tiles =
         std::ceil(row_tiles / c.cluster) * c.cluster * form_.groups * ceil_div(form_.columns, c.columns);
     const double slowest = std::max({tensor, shared, l2, latency});

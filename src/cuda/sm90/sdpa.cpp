@@ -5,9 +5,9 @@
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sdpa_decoding.hpp"
 #include "cuda/sdpa_frame.hpp"
+#include "cuda/sdpa_unpacking.hpp"
 #include "cuda/sm90/planners.hpp"
 #include "cuda/sm90/sdpa_tiling.hpp"
-#include "cuda/tuning.hpp"
 
 namespace fusium::cuda::sm90 {
 namespace {
@@ -61,15 +61,20 @@ HeadMapShape query_map(const SdpaProblem& p, const HeadStrides& s, Range columns
                      {p.kv_heads, p.kv_heads > 1 ? s.head * p.group() : 0, 1},
                      {p.batch, s.batch, 1}}},
           .head = s.head != 0,
-          .batch = s.batch != 0, .offset = i64{2} * columns.begin};
+          .batch = s.batch != 0,
+          .offset = i64{2} * columns.begin};
 }
 
 HeadMapShape key_map(const SdpaProblem& p, const HeadStrides& s, Range columns, int keys) {
   const int rows = p.pages ? 1 << p.pages->size_log2 : p.kv_len;
-  return {
-      .shape = {p.dtype, {{columns.end - columns.begin, 1, 64}, {rows, s.row, keys}, {p.kv_heads, s.head, 1}, {p.pages ? p.pages->pool : p.batch, s.batch, 1}}},
-      .head = s.head != 0,
-      .batch = s.batch != 0, .offset = i64{2} * columns.begin};
+  return {.shape = {p.dtype,
+                    {{columns.end - columns.begin, 1, 64},
+                     {rows, s.row, keys},
+                     {p.kv_heads, s.head, 1},
+                     {p.pages ? p.pages->pool : p.batch, s.batch, 1}}},
+          .head = s.head != 0,
+          .batch = s.batch != 0,
+          .offset = i64{2} * columns.begin};
 }
 
 /// One block's SdpaMaps, without their addresses.
@@ -103,12 +108,13 @@ KernelSource kernel_of(const SdpaProblem& p, const SdpaSm90Config& c) {
   const DType operand = c.planes > 1 ? DType::bf16 : p.dtype;
   KernelSource kernel{
       .name = "sdpa_sm90",
-      .type = fmt::format("SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .box_keys = {}, .warpgroups = {}, "
-                          ".q_stages = {}, .kv_stages = {}, .planes = {}, .cluster = {}, .converts = {}, .batch = {}, .v_in_k = {}, "
-                          ".producer_registers = {}, .store = SdpaStore({}), .features = {}, .k = {}, .v = {}}}>",
-                          to_string(p.dtype), to_string(p.out_dtype), c.head_dim, c.v_dim, c.keys, c.box_keys, c.warpgroups,
-                          c.q_stages, c.kv_stages, c.planes, c.cluster, c.converts, c.batch, c.v_in_k, c.producer_registers,
-                          fmt::underlying(c.store), source_of(c.features), source_of(c.k), source_of(c.v)),
+      .type = fmt::format(
+          "SdpaSm90<{}, {}, SdpaSm90Config{{.head_dim = {}, .v_dim = {}, .keys = {}, .box_keys = {}, .warpgroups = {}, "
+          ".q_stages = {}, .kv_stages = {}, .planes = {}, .cluster = {}, .converts = {}, .batch = {}, .v_in_k = {}, "
+          ".producer_registers = {}, .store = SdpaStore({}), .features = {}, .k = {}, .v = {}}}>",
+          to_string(p.dtype), to_string(p.out_dtype), c.head_dim, c.v_dim, c.keys, c.box_keys, c.warpgroups, c.q_stages,
+          c.kv_stages, c.planes, c.cluster, c.converts, c.batch, c.v_in_k, c.producer_registers,
+          fmt::underlying(c.store), source_of(c.features), source_of(c.k), source_of(c.v)),
       .wgmma = {{operand, c.keys}, {operand, lesser(c.v_dim, 256)}}};
   if (c.v_dim > 256) kernel.wgmma.push_back({operand, c.v_dim - 256});
   return kernel;
@@ -119,7 +125,7 @@ void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, 
   const SdpaSchedule& schedule = t.cut.schedule;
   const int takers = lesser(schedule.count, gpu.multiprocessors / kCluster);
   const bool alike = !t.config.features.ranged && (!p.banded() || schedule.tiles == 1);
-  const bool draws = knob("draws", !alike) && schedule.count > takers;
+  const bool draws = !alike && schedule.count > takers;
   const std::size_t tickets = draws ? program.reserve(sizeof(u64)) : 0;
   std::vector<MapShapes> maps;
   maps.reserve(kCluster);
@@ -135,7 +141,7 @@ void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, 
                                                 .q = frame.q(arguments),
                                                 .k = frame.k(arguments),
                                                 .v = frame.v(arguments),
-                                                
+
                                                 .tickets = draws ? arguments.workspace + tickets : nullptr};
                 for (int rank = 0; rank < kCluster; ++rank) maps[rank].bind(arguments, params.maps[rank]);
                 return params;
@@ -146,18 +152,23 @@ void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, 
 
 Refusal check(const SdpaProblem& p) {
   if (Refusal refusal = check_common(p)) return refusal;
+  if (should_unpack(p)) return check(unpacked(p));
   const auto [narrower, wider] = std::minmax(p.head_dim, p.v_dim);
   if (p.kv_len == 0 || narrower == 0) return "TMA cannot describe an empty tensor";
-  if (p.dtype == DType::f32 && wider > 128) return fmt::format("the head size is {}, and its limit in f32 is 128", wider);
-  if (wider > kWidestHead && narrower <= 32) return "it halves wide heads, and one of the two sizes is too small for that";
+  if (p.dtype == DType::f32 && wider > 128)
+    return fmt::format("the head size is {}, and its limit in f32 is 128", wider);
+  if (wider > kWidestHead && narrower <= 32)
+    return "it halves wide heads, and one of the two sizes is too small for that";
   if (Refusal refusal = check_operands(p)) return refusal;
-  const bool tiny = rows_per_kv_head(p) <= 64 && p.kv_len <= 128 && i64{p.batch} * p.kv_heads > 4 * kH100.multiprocessors;
-  if (tiny && knob("tiny", 1)) return "sm80 is faster for so many tiny heads";
+  const bool tiny = wider <= 64 && p.dtype != DType::f32 && rows_per_kv_head(p) <= 64 && p.kv_len <= 128 &&
+                    i64{p.batch} * p.kv_heads > 4 * kH100.multiprocessors;
+  if (tiny) return "sm80 is faster for so many tiny heads";
   if (needs_converting(p) && suits_decoding(p, kH100)) return "sm80 converts K and V faster for so few rows";
   return std::nullopt;
 }
 
 Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
+  if (should_unpack(p)) return plan_unpacked(p, [&](const SdpaProblem& rest) { return plan(rest, gpu); });
   const bool may_stage = store_of(p) == SdpaStore::vectors && p.out_dtype == p.dtype &&
                          !check_layout("O", p.o, p.q_len, p.group(), p.dtype);
   const SdpaTiles tiles = choose_tiles(p, may_stage ? SdpaStore::staged : store_of(p), gpu);

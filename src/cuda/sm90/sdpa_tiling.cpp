@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "cuda/tuning.hpp"
-
 namespace fusium::cuda::sm90 {
 namespace {
 
@@ -19,8 +17,7 @@ bool fits(const SdpaSm90Config& c, const GpuInfo& gpu) {
 
 void set_warpgroups(SdpaSm90Config& c, int count) {
   c.warpgroups = count;
-  c.producer_registers = c.converts ? (count == 3 ? 56 : 88) : count == 2 ? 40 : 32;
-  c.producer_registers = knob("pregs", c.producer_registers);
+  c.producer_registers = c.converts ? 88 : count == 2 ? 40 : 32;
 }
 
 /// Halves wide heads. Where V is part of K, both are cut at the same column.
@@ -36,12 +33,11 @@ void split_columns(const SdpaProblem& p, SdpaTiles& t) {
 
 /// As many consumers as there is room for, since they share each load and hide each other's softmax.
 void choose_warpgroups(const SdpaProblem& p, SdpaSm90Config& c, const GpuInfo& gpu) {
-  set_warpgroups(c, c.converts ? 2 : 4);
+  set_warpgroups(c, c.converts ? 2 : c.head_dim > 128 ? 3 : 4);
   while (c.warpgroups > 2 && !fits(c, gpu)) set_warpgroups(c, c.warpgroups - 1);
   SdpaSm90Config smallest = c;
   smallest.keys = 32;
   if (!fits(smallest, gpu) || (c.cluster > 1 && rows_per_kv_head(p) <= 64)) set_warpgroups(c, 1);
-  set_warpgroups(c, knob("wg", c.warpgroups));
 }
 
 int longest_tile(SdpaSm90Config c, const GpuInfo& gpu) {
@@ -53,13 +49,15 @@ int longest_tile(SdpaSm90Config c, const GpuInfo& gpu) {
 /// Fewer consumers make more tiles for a GPU that has too few, and a shorter tile may waste less on the last keys.
 void choose_shape(const SdpaProblem& p, SdpaTiles& t, const GpuInfo& gpu) {
   SdpaSm90Config& c = t.config;
-  const int longest = knob("keys", longest_tile(c, gpu));
+  const int longest = longest_tile(c, gpu);
   double shortest = 0;
-  for (const int keys : {longest, knob("keys", lesser(longest, kShortTile))}) {
+  for (const int keys : {longest, lesser(longest, kShortTile)}) {
     for (int consumers = c.warpgroups; consumers >= 1; --consumers) {
-      if (knob("consumers", consumers) != consumers) continue;
-      const SdpaCut cut = cut_work(
-          p, {.rows = 64 * consumers, .row_unit = 64, .keys = keys, .blocks = gpu.multiprocessors / c.cluster, .overhead = c.planes > 1 ? 48 : 96});
+      const SdpaCut cut = cut_work(p, {.rows = 64 * consumers,
+                                       .row_unit = 64,
+                                       .keys = keys,
+                                       .blocks = gpu.multiprocessors / c.cluster,
+                                       .overhead = c.planes > 1 ? 48 : 96});
       // As measured: a round of turns takes as long as 1.8 consumers more than it has, and as 12 keys more.
       const double length = cut.length * (consumers + 1.8) * (1 + 12.0 / keys);
       if (t.consumers > 0 && length >= shortest) continue;
@@ -79,16 +77,15 @@ void choose_buffers(SdpaSm90Config& c, SdpaStore store, const GpuInfo& gpu) {
   };
   c.store = std::min(store, SdpaStore::vectors);
   if (c.cluster == 1 && c.planes == 1) {
-    if (knob("staged", 1)) try_setting(c.store, store);
-    try_setting(c.q_stages, knob("qs", 2));
+    try_setting(c.store, store);
+    try_setting(c.q_stages, 2);
   }
-  for (const int stages : {3, 4}) try_setting(c.kv_stages, lesser(stages, knob("stages", 4)));
+  for (const int stages : {3, 4}) try_setting(c.kv_stages, stages);
 }
 
 }  // namespace
 
 bool needs_converting(const SdpaProblem& p) {
-  constexpr int kSmallestBoxLog2 = 3;
   return p.dtype == DType::f32 || p.k.scales || p.v.scales || (p.pages && p.pages->size_log2 < kSmallestBoxLog2);
 }
 
@@ -98,10 +95,14 @@ SdpaTiles choose_tiles(const SdpaProblem& p, SdpaStore store, const GpuInfo& gpu
   c.keys = kShortTile;
   c.q_stages = 1;
   c.planes = p.dtype == DType::f32 ? 3 : 1;
-  c.cluster = std::max(p.head_dim, p.v_dim) > kWidestHead ? 2 : 1;
   c.converts = needs_converting(p);
-  c.batch = knob("batch", c.converts ? 4 : 0);
+  c.batch = !c.converts ? 0 : p.k.scales || p.v.scales ? 2 : 4;
   c.features = features_of(p);
+  // Swapping scores is slow beside the products of a narrow half, so a block without options stretches a little
+  // further.
+  const bool plain =
+      !c.converts && !c.features.ranged && !c.features.masked() && !c.features.rescales && !c.features.softcap;
+  c.cluster = std::max(p.head_dim, p.v_dim) > kWidestHead + (plain ? 64 : 0) ? 2 : 1;
   c.k = format_of(p.k, p.pages.has_value());
   c.v = format_of(p.v, p.pages.has_value());
   split_columns(p, t);

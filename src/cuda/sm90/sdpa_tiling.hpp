@@ -7,8 +7,8 @@
 
 namespace fusium::cuda::sm90 {
 
-/// Heads wider than this are halved between two blocks.
-constexpr int kWidestHead = 320;
+/// Heads wider than this may be halved between two blocks.
+constexpr int kWidestHead = 256;
 
 /// Whether K and V have to come through the producer's registers.
 bool needs_converting(const SdpaProblem& problem);
@@ -17,7 +17,7 @@ struct SdpaTiles {
   SdpaSm90Config config;
   int consumers;
   SdpaCut cut;
-  int k_split;   ///< The first block's columns.
+  int k_split;  ///< The first block's columns.
   int v_split;
 };
 
