@@ -54,15 +54,14 @@ class Sdpa : public testing::TestWithParam<SdpaCase> {
  private:
   std::optional<SdpaOutputs> attend(const Target& target, const TensorDesc& o_desc) {
     Graph graph;
-    const auto [tensors, result] = case_.add_to(graph);
-    HostBindings inputs;
-    for (const auto& [name, tensor] : tensors) inputs.emplace_back(tensor, &inputs_.at(name));
+    const SdpaCase::Added added = case_.add_to(graph);
+    const SdpaResult& result = added.result;
     HostTensor o(o_desc);
     HostTensor lse(result.lse.desc());
     HostBindings outputs{{result.o, &o}};
     if (case_.lse) outputs.emplace_back(result.lse, &lse);
     for (const auto& [tensor, host] : outputs) graph.output(tensor, host->desc());
-    if (!run(graph, target, inputs, outputs)) return std::nullopt;
+    if (!run(graph, target, bindings_of(added, inputs_), outputs)) return std::nullopt;
     return SdpaOutputs{.o = o.values(), .lse = case_.lse ? lse.values() : std::vector<double>()};
   }
 

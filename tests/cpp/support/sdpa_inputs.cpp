@@ -179,6 +179,12 @@ SdpaInputs make_inputs(const SdpaCase& c) {
   return inputs;
 }
 
+HostBindings bindings_of(const SdpaCase::Added& added, SdpaInputs& inputs) {
+  HostBindings bindings;
+  for (const auto& [name, tensor] : added.inputs) bindings.emplace_back(tensor, &inputs.at(name));
+  return bindings;
+}
+
 std::pair<i64, i64> slot_of(const SdpaCase& c, const SdpaInputs& inputs, i64 sequence, i64 key) {
   if (!c.pages) return {c.keys && c.keys->packed ? 0 : sequence, key};
   const auto page = static_cast<i64>(inputs.at("page_table").at({sequence, key / c.pages->size}));
