@@ -9,10 +9,23 @@
 #include <cmath>
 
 #include "cpu/math-inl.hpp"
+#include "cpu/microkernel-inl.hpp"
 #include "cpu/sdpa_kernels.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
+
+template <Words32 kKind>
+constexpr int kPerWord = kKind == Words32::pairs ? 2 : 1;
+/// The best way to multiply bf16.
+constexpr Words32 kBf16Words = kHasPairs ? Words32::pairs : Words32::floats;
+
+/// Rounds `count` rows of f32 to bf16, in place, which makes pairs of their columns.
+inline void pair_columns(float* rows, i64 pitch, int count, int columns) {
+  for (float* row = rows; row < rows + count * pitch; row += pitch) {
+    for (int i = 0; i < columns; i += kLanes) store(load(row + i), reinterpret_cast<bf16*>(row) + i);
+  }
+}
 
 /// Calls body(index, cursor) for the rows of all of a task's KV heads.
 template <class Body>

@@ -7,8 +7,7 @@
 #define FUSIUM_CPU_SDPA_FEW_PRODUCTS_INL
 #endif
 
-#include "cpu/math-inl.hpp"
-#include "cpu/microkernel-inl.hpp"
+#include "cpu/sdpa_common-inl.hpp"
 #include "cpu/sdpa_lookahead-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -42,20 +41,20 @@ struct FewRowsMatrix {
 };
 
 /// Adds scalar_of(row) times each of the vectors.
-template <int kRows, int kVectors, class Scalar>
-HWY_INLINE void add_outer_product(Tile<kRows, kVectors>& tile, const Scalar& scalar_of,
+template <int kRows, int kVectors, Words32 kKind, class Scalar>
+HWY_INLINE void add_outer_product(Tile<kRows, kVectors, kKind>& tile, const Scalar& scalar_of,
                                   const Bundle<kVectors>& vectors) {
   FUSIUM_UNROLL
   for (int row = 0; row < kRows; ++row) {
     Vec scalar = scalar_of(row);
     keep_in_register(scalar);
     FUSIUM_UNROLL
-    for (int v = 0; v < kVectors; ++v) tile.sums[row][v] = hn::MulAdd(scalar, vectors[v], tile.sums[row][v]);
+    for (int v = 0; v < kVectors; ++v) tile.sums[row][v] = multiply_add<kKind>(scalar, vectors[v], tile.sums[row][v]);
   }
 }
 
-/// scores = Q K^T, with kScorePitch from row to row. key_at(i) points to a row of floating-point numbers.
-template <class KeyAt>
+/// scores = Q K^T, with kScorePitch from row to row. key_at(i) points to a row of floating-point numbers, or of pairs.
+template <Words32 kKind, class KeyAt>
 HWY_NOINLINE void multiply_keys(const FewRowsMatrix q, const KeyAt key_at, int count, float* scores,
                                 BlockFetcher& ahead) {
   cover<kFewRowsTogether>(0, q.rows, [&]<int kRows>(int row) FUSIUM_LAMBDA {
@@ -66,7 +65,7 @@ HWY_NOINLINE void multiply_keys(const FewRowsMatrix q, const KeyAt key_at, int c
       ahead.fetch(fetches);
       decltype(key_at(0)) keys[kKeys];
       for (int i = 0; i < kKeys; ++i) keys[i] = key_at(lesser(first + i, count - 1));
-      Tile<kRows, kKeys> tile;
+      Tile<kRows, kKeys, kKind> tile;
 #pragma GCC unroll 2
       for (i64 column = 0; column < q.columns; column += kLanes) {
         add_outer_product(
@@ -82,8 +81,24 @@ HWY_NOINLINE void multiply_keys(const FewRowsMatrix q, const KeyAt key_at, int c
   });
 }
 
-/// O += weights V, likewise.
-template <class ValueAt>
+/// Two rows of bf16, read as one row of pairs.
+struct RowPair {
+  const u16* first;
+  const u16* second;
+
+  RowPair operator+(i64 columns) const { return {.first = first + columns, .second = second + columns}; }
+};
+
+HWY_INLINE Vec load(RowPair rows) {
+  const hn::Repartition<u16, Floats> halves;
+  const auto load_half = [&](const u16* row) FUSIUM_LAMBDA {
+    return hn::ResizeBitCast(halves, hn::LoadU(hn::Rebind<u16, Floats>(), row));
+  };
+  return hn::BitCast(kF, hn::InterleaveWholeLower(halves, load_half(rows.first), load_half(rows.second)));
+}
+
+/// O += weights V, likewise. With pairs, two keys count as one.
+template <Words32 kKind, class ValueAt>
 HWY_NOINLINE void multiply_values(const float* weights, const ValueAt value_at, int count, const FewRowsMatrix o,
                                   BlockFetcher& ahead) {
   constexpr int kKeysPerFetch = 16;
@@ -91,10 +106,10 @@ HWY_NOINLINE void multiply_values(const float* weights, const ValueAt value_at, 
   cover<kFewRowsTogether>(0, o.rows, [&]<int kRows>(int row) FUSIUM_LAMBDA {
     constexpr int kRoom = kAccumulators / kRows;
     cover<(kRoom >= 8 ? 8 : lesser(kRoom, 4))>(0, vectors, [&]<int kVectors>(int vector) FUSIUM_LAMBDA {
-      const int fetches = ceil_div(kKeysPerFetch * kVectors, vectors * o.passes());
+      const int fetches = ceil_div(kKeysPerFetch * kPerWord<kKind> * kVectors, vectors * o.passes());
       const i64 column = i64{vector} * kLanes;
       const float* const own_weights = weights + row * kScorePitch;
-      Tile<kRows, kVectors> tile;
+      Tile<kRows, kVectors, kKind> tile;
       for (i64 first = 0; first < count; first += kKeysPerFetch) {
         ahead.fetch(fetches);
         const i64 end = lesser<i64>(first + kKeysPerFetch, count);

@@ -16,6 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
+template <Words32 kKind>
 class FewRows {
  public:
   FewRows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch)
@@ -26,6 +27,8 @@ class FewRows {
       const SdpaTask own = task_.of_head(head);
       RowCursor cursor(p_, own);
       load_queries(run_, cursor, task_.rows, queries(head).start);
+      if constexpr (kKind == Words32::pairs)
+        pair_columns(queries(head).start, queries(head).pitch, task_.rows, p_.head_dim);
       reach_.add(describe_rows(run_, own, 0, task_.rows, scratch_.facts + head * task_.rows));
     }
     start();
@@ -62,8 +65,10 @@ class FewRows {
   [[nodiscard]] float* sums(int row) const { return scratch_.o + i64{row} * run_.blocking.v_pitch; }
   [[nodiscard]] FewRowsMatrix queries(int head) const {
     const i64 pitch = run_.blocking.qk_pitch;
-    return {
-        .start = scratch_.q + head * task_.rows * pitch, .pitch = pitch, .rows = task_.rows, .columns = p_.head_dim};
+    return {.start = scratch_.q + head * task_.rows * pitch,
+            .pitch = pitch,
+            .rows = task_.rows,
+            .columns = p_.head_dim / kPerWord<kKind>};
   }
   [[nodiscard]] FewRowsMatrix outputs(int head) const {
     return {.start = sums(head * task_.rows), .pitch = run_.blocking.v_pitch, .rows = task_.rows, .columns = p_.v_dim};
@@ -94,16 +99,20 @@ class FewRows {
   /// Calls body(row_at), for which row_at(i) is the block's row i: where it lies, or else its conversion.
   template <class Body>
   HWY_INLINE void with_rows(const CacheReader& cache, Range keys, const Body& body) const {
-    if (cache.readable_in_place()) {
-      const std::byte* rows[kMaxBlockKeys];
+    const std::byte* rows[kMaxBlockKeys];
+    const auto in_place = [&]<class T>(T) FUSIUM_LAMBDA {
       cache.locate_rows(keys, rows);
-      return with_element_type(p_.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
-        body([&rows](i64 i) FUSIUM_LAMBDA { return reinterpret_cast<const T*>(rows[i]); });
-      });
+      body([&rows](i64 i) FUSIUM_LAMBDA { return reinterpret_cast<const T*>(rows[i]); });
+    };
+    if constexpr (kKind == Words32::pairs) {
+      in_place(float{});
+    } else if (cache.readable_in_place()) {
+      with_element_type(p_.dtype, in_place);
+    } else {
+      const i64 pitch = greater(run_.blocking.qk_pitch, run_.blocking.v_pitch);
+      cache.convert(keys, scratch_.k, pitch);
+      body([start = scratch_.k, pitch](i64 i) FUSIUM_LAMBDA { return start + i * pitch; });
     }
-    const i64 pitch = greater(run_.blocking.qk_pitch, run_.blocking.v_pitch);
-    cache.convert(keys, scratch_.k, pitch);
-    body([start = scratch_.k, pitch](i64 i) FUSIUM_LAMBDA { return start + i * pitch; });
   }
 
   /// One head against a block of keys. Meanwhile it fetches the keys `ahead`, for all of the task's heads.
@@ -111,9 +120,7 @@ class FewRows {
     const int count = block.end - block.begin;
     BlockFetcher fetcher;
     fetcher.assign(reader(run_.k, 0), ahead, task_.kv_heads);
-    with_rows(reader(run_.k, head), block, [&](const auto& key_at) FUSIUM_LAMBDA {
-      multiply_keys(queries(head), key_at, count, scratch_.scores, fetcher);
-    });
+    score(head, block, fetcher);
 
     const ScoreChanges changes(run_, reach_, block);
     for (int i = 0; i < task_.rows; ++i) {
@@ -124,8 +131,29 @@ class FewRows {
     }
 
     if (!p_.v_in_k) fetcher.assign(reader(run_.v, 0), ahead, task_.kv_heads);
+    add_values(head, block, fetcher);
+  }
+
+  HWY_INLINE void score(int head, Range block, BlockFetcher& ahead) const {
+    with_rows(reader(run_.k, head), block, [&](const auto& key_at) FUSIUM_LAMBDA {
+      multiply_keys<kKind>(queries(head), key_at, block.end - block.begin, scratch_.scores, ahead);
+    });
+  }
+
+  HWY_INLINE void add_values(int head, Range block, BlockFetcher& ahead) const {
+    const int count = block.end - block.begin;
     with_rows(reader(run_.v, head), block, [&](const auto& value_at) FUSIUM_LAMBDA {
-      multiply_values(scratch_.scores, value_at, count, outputs(head), fetcher);
+      if constexpr (kKind == Words32::pairs) {
+        static constexpr u16 kZeros[SdpaProblem::kMaxHeadSize] = {};
+        const auto pair_at = [value_at, count](i64 i) FUSIUM_LAMBDA {
+          const auto row = [&](i64 key) FUSIUM_LAMBDA { return reinterpret_cast<const u16*>(value_at(key)); };
+          return RowPair{.first = row(2 * i), .second = 2 * i + 1 < count ? row(2 * i + 1) : kZeros};
+        };
+        pair_columns(scratch_.scores, kScorePitch, task_.rows, count);
+        multiply_values<kKind>(scratch_.scores, pair_at, ceil_div(count, 2), outputs(head), ahead);
+      } else {
+        multiply_values<kKind>(scratch_.scores, value_at, count, outputs(head), ahead);
+      }
     });
   }
 
@@ -174,7 +202,11 @@ class FewRows {
 };
 
 inline void attend_few_rows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch, float* parts) {
-  FewRows(run, task, scratch).run(parts);
+  const auto in_pairs = [&](const KvTensor& tensor) {
+    return tensor.values.kind == Kind::bf16 && tensor.values.strides.column == 1 && tensor.columns % (2 * kLanes) == 0;
+  };
+  if (in_pairs(run.k) && in_pairs(run.v)) return FewRows<kBf16Words>(run, task, scratch).run(parts);
+  FewRows<Words32::floats>(run, task, scratch).run(parts);
 }
 
 }  // namespace fusium::cpu::HWY_NAMESPACE

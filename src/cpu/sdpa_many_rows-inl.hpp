@@ -12,7 +12,6 @@
 
 #include <algorithm>
 
-#include "cpu/microkernel-inl.hpp"
 #include "cpu/sdpa_cache-inl.hpp"
 #include "cpu/sdpa_common-inl.hpp"
 #include "cpu/sdpa_lookahead-inl.hpp"
@@ -61,7 +60,7 @@ class ManyRows {
   }
 
  private:
-  static constexpr int kPerWord = kKind == Words32::pairs ? 2 : 1;
+  static constexpr int kPerWord = HWY_NAMESPACE::kPerWord<kKind>;
 
   static i64 width_of(const SdpaPanel& panel) { return round_up(panel.rows, kLanes); }
 
@@ -113,13 +112,6 @@ class ManyRows {
     panel.started = true;
   }
 
-  /// Turns rows of f32 that came from bf16 into rows of pairs, in place.
-  void pair_columns(float* rows, int count) const {
-    for (float* row = rows; row < rows + count * qk_pitch_; row += qk_pitch_) {
-      for (int i = 0; i < p_.head_dim; i += kLanes) store(load(row + i), reinterpret_cast<bf16*>(row) + i);
-    }
-  }
-
   void pack_queries(const SdpaPanel& panel) const {
     const int row = panel.row;
     const i64 width = width_of(panel);
@@ -128,7 +120,7 @@ class ManyRows {
     for (int first = 0; first < width; first += kLanes) {
       const int count = lesser(task_.rows - row - first, kLanes);
       load_queries(run_, cursor, count, rows);
-      if constexpr (kKind == Words32::pairs) pair_columns(rows, count);
+      if constexpr (kKind == Words32::pairs) pair_columns(rows, qk_pitch_, count, p_.head_dim);
       std::fill(rows + count * qk_pitch_, rows + kLanes * qk_pitch_, 0.0F);
       for (int step = 0; step < qk_steps_; step += kLanes) {
         Vec square[kLanes];
@@ -152,7 +144,7 @@ class ManyRows {
           store(make_pairs(load(source + i), second), scratch_.v + row / 2 * v_pitch_ + i);
         }
       }
-      pair_columns(scratch_.k, count);
+      pair_columns(scratch_.k, qk_pitch_, count, p_.head_dim);
     }
   }
 
@@ -285,9 +277,7 @@ class ManyRows {
 };
 
 inline void attend_many_rows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch, float* parts) {
-  if constexpr (constexpr Words32 kBf16 = kHasPairs ? Words32::pairs : Words32::floats; kHasPairs) {
-    if (run.problem.dtype == DType::bf16) return ManyRows<kBf16>(run, task, scratch, parts).run();
-  }
+  if (run.problem.dtype == DType::bf16) return ManyRows<kBf16Words>(run, task, scratch, parts).run();
   ManyRows<Words32::floats>(run, task, scratch, parts).run();
 }
 
