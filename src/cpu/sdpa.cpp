@@ -26,13 +26,16 @@ SdpaBlocking choose_blocking(const SdpaProblem& p, const SdpaKernels& kernels) {
   const int most_rows = fit(448 << 10, kernels.panel_rows);
   const int keys = lesser(fit(320 << 10, kMaxBlockKeys / 3), kMaxBlockKeys);
 
+  // With columns across the lanes each score ends in a horizontal sum, which wide heads afford best.
+  const int few_rows = p.head_dim >= 256 ? 16 : 12;
   // Where a token's heads lie side by side, decoding one head at a time would read memory in scraps.
   const bool heads_adjoin = p.k.strides.column == 1 && p.k.strides.head < p.k.strides.row;
   const int kv_heads = heads_adjoin ? lesser(p.kv_heads, 32) : 1;
   const i64 head_rows = i64{p.q_len} * p.group();
-  const auto few_rows_in_all = static_cast<int>(lesser(lesser(head_rows, kFewRows) * kv_heads, 128));
+  const auto few_rows_in_all = static_cast<int>(lesser(lesser(head_rows, few_rows) * kv_heads, 128));
   const auto rows = static_cast<int>(round_up(lesser(greater(head_rows, few_rows_in_all), most_rows), kernels.lanes));
-  return {.panel_rows = kernels.panel_rows,
+  return {.few_rows = few_rows,
+          .panel_rows = kernels.panel_rows,
           .rows = rows,
           .split_rows = lesser(rows, greater(few_rows_in_all, kernels.panel_rows)),
           .kv_heads = kv_heads,
@@ -142,7 +145,7 @@ class SdpaStep final : public Step {
             .sum = carver.take<float>(b.rows),
             .k = carver.take<float>(b.few_keys * greater(b.qk_pitch, b.v_pitch)),
             .v = carver.take<float>(greater(b.keys, b.split_rows) * b.v_pitch),
-            .scores = carver.take<float>(kScorePitch * greater(b.panel_rows, kFewRows)),
+            .scores = carver.take<float>(kScorePitch * greater(b.panel_rows, b.few_rows)),
             .rows = carver.take<float>(kernels_.lanes * std::max({b.qk_pitch, b.v_pitch, kMaxBlockKeys})),
             .facts = carver.take<RowFacts>(b.rows),
             .panels = carver.take<SdpaPanel>(b.rows / kernels_.lanes)};
@@ -152,7 +155,7 @@ class SdpaStep final : public Step {
   void attend(const SdpaRun& run, const SdpaTask& task, const Workspace& workspace, int worker) const {
     Carver carver(workspace.scratch + worker * scratch_bytes_);
     float* const parts = workspace.parts + task.first_slot * slot_floats_;
-    SdpaKernels::Attend* const kernel = task.rows <= kFewRows ? kernels_.few_rows : kernels_.many_rows;
+    SdpaKernels::Attend* const kernel = task.rows <= blocking_.few_rows ? kernels_.few_rows : kernels_.many_rows;
     kernel(run, task, carve_scratch(carver), task.splits == 1 ? nullptr : parts + task.split * slot_floats_);
     if (task.splits > 1 && ++std::atomic_ref(workspace.arrivals[task.first_slot]) == task.splits)
       kernels_.merge(run, task, parts, slot_floats_);

@@ -89,7 +89,7 @@ inline void clear_rows(const SdpaRun& run, int batch, int head, Range rows) {
 }
 
 /// Divides a row's weighted sums by the sum of its weights, the sink's included, and writes it and its LSE.
-inline void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
+HWY_INLINE void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
   const SideTensor& sinks = run.rules.sinks;
   Sunk sunk{.lse = -kInfinity, .factor = 1};
   if (sum != 0 && (run.problem.has_lse || sinks.data != nullptr)) sunk.lse = max * run.units.unit + std::log(sum);

@@ -15,7 +15,7 @@ struct SdpaPanel {
   int row;
   int rows;
   Reach reach;
-  bool started;
+  bool started;  ///< Whether it has been through any keys.
 };
 
 /// One thread's memory.

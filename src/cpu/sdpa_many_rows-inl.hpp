@@ -55,6 +55,7 @@ class ManyRows {
     for (SdpaPanel& panel : panels) {
       if (panel.started) continue;
       start(panel);
+      std::fill_n(scratch_.o + panel.row * v_pitch_, width_of(panel) * p_.v_dim, 0.0F);
       finish(panel);
     }
   }
@@ -101,32 +102,33 @@ class ManyRows {
       if (width_of(panel) == 3 * kLanes) attend<3>(panel, keys, offset);
       if (width_of(panel) == 2 * kLanes) attend<2>(panel, keys, offset);
       if (width_of(panel) == kLanes) attend<1>(panel, keys, offset);
+      panel.started = true;
     }
     if (last) finish(panel);
   }
 
-  void start(SdpaPanel& panel) const {
+  void start(const SdpaPanel& panel) const {
     std::fill_n(scratch_.max + panel.row, width_of(panel), -kInfinity);
     std::fill_n(scratch_.sum + panel.row, width_of(panel), 0.0F);
-    std::fill_n(scratch_.o + panel.row * v_pitch_, width_of(panel) * round_up(p_.v_dim, kLanes), 0.0F);
-    panel.started = true;
   }
 
   void pack_queries(const SdpaPanel& panel) const {
     const int row = panel.row;
     const i64 width = width_of(panel);
+    const i64 pitch = qk_pitch_;
+    float* const q = scratch_.q + row * pitch;
     float* const rows = scratch_.rows;
     RowCursor cursor(p_, task_, row);
     for (int first = 0; first < width; first += kLanes) {
       const int count = lesser(task_.rows - row - first, kLanes);
       load_queries(run_, cursor, count, rows);
-      if constexpr (kKind == Words32::pairs) pair_columns(rows, qk_pitch_, count, p_.head_dim);
-      std::fill(rows + count * qk_pitch_, rows + kLanes * qk_pitch_, 0.0F);
+      if constexpr (kKind == Words32::pairs) pair_columns(rows, pitch, count, p_.head_dim);
+      std::fill(rows + count * pitch, rows + kLanes * pitch, 0.0F);
       for (int step = 0; step < qk_steps_; step += kLanes) {
         Vec square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = load(rows + i * qk_pitch_ + step);
+        for (int i = 0; i < kLanes; ++i) square[i] = load(rows + i * pitch + step);
         transpose(square);
-        for (int i = 0; i < kLanes; ++i) store(square[i], scratch_.q + row * qk_pitch_ + (step + i) * width + first);
+        for (int i = 0; i < kLanes; ++i) store(square[i], q + (step + i) * width + first);
       }
     }
   }
@@ -163,7 +165,7 @@ class ManyRows {
       find_max<kVectors>(count, max);
     }
     weigh<kVectors>(row, count, max, shrink);
-    add_values<kVectors>(row, values_ + offset / kPerWord * values_pitch_, count, shrink);
+    add_values<kVectors>(panel, values_ + offset / kPerWord * values_pitch_, count, shrink);
   }
 
   /// Fills scratch's scores, and gives each row's greatest.
@@ -229,33 +231,39 @@ class ManyRows {
 
   /// Each block's sum starts from zero, which keeps long sums accurate.
   template <int kVectors>
-  HWY_NOINLINE void add_values(int row, const float* values, int count, const Vec (&shrink)[kVectors]) const {
+  HWY_NOINLINE void add_values(const SdpaPanel& panel, const float* values, int count,
+                               const Vec (&shrink)[kVectors]) const {
     constexpr i64 kWidth = i64{kVectors} * kLanes;
-    float* const o = scratch_.o + row * v_pitch_;
+    float* const o = scratch_.o + panel.row * v_pitch_;
+    const bool started = panel.started;
     cover<kMaxRows<kVectors>>(0, p_.v_dim, [&]<int kRows>(int first) FUSIUM_LAMBDA {
       Tile<kRows, kVectors, kKind> tile;
       tile.accumulate(values + first, 1, values_pitch_, scratch_.scores, kWidth, ceil_div(count, kPerWord));
-      tile.for_each([&](int r, int v) FUSIUM_LAMBDA {
-        float* const at = o + (first + r) * kWidth + v * kLanes;
-        store(hn::MulAdd(load(at), shrink[v], tile.sums[r][v]), at);
-      });
+      const auto at = [&](int r, int v) FUSIUM_LAMBDA { return o + (first + r) * kWidth + v * kLanes; };
+      if (started) {
+        tile.for_each([&](int r, int v)
+                          FUSIUM_LAMBDA { tile.sums[r][v] = hn::MulAdd(load(at(r, v)), shrink[v], tile.sums[r][v]); });
+      }
+      tile.for_each([&](int r, int v) FUSIUM_LAMBDA { store(tile.sums[r][v], at(r, v)); });
     });
   }
 
   void finish(const SdpaPanel& panel) const {
     const int row = panel.row;
     const i64 width = width_of(panel);
+    const i64 pitch = v_pitch_;
+    const float* const o = scratch_.o + row * pitch;
     float* const rows = scratch_.rows;
     RowCursor cursor(p_, task_, row);
     for (int first = 0; first < width; first += kLanes) {
       for (int column = 0; column < p_.v_dim; column += kLanes) {
         Vec square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = load(scratch_.o + row * v_pitch_ + (column + i) * width + first);
+        for (int i = 0; i < kLanes; ++i) square[i] = load(o + (column + i) * width + first);
         transpose(square);
-        for (int i = 0; i < kLanes; ++i) store(square[i], rows + i * v_pitch_ + column);
+        for (int i = 0; i < kLanes; ++i) store(square[i], rows + i * pitch + column);
       }
       for (int i = 0; i < lesser(task_.rows - row - first, kLanes); ++i, cursor.advance()) {
-        finish_row(run_, parts_, row + first + i, cursor, rows + i * v_pitch_, scratch_.max[row + first + i],
+        finish_row(run_, parts_, row + first + i, cursor, rows + i * pitch, scratch_.max[row + first + i],
                    scratch_.sum[row + first + i]);
       }
     }

@@ -6,10 +6,8 @@
 
 namespace fusium::cpu {
 
-/// A task with at most this many rows for a KV head puts columns across the lanes, instead of rows.
-constexpr int kFewRows = 16;
-
 struct SdpaBlocking {
+  int few_rows;    ///< A task with at most this many for a KV head puts columns across the lanes, instead of rows.
   int panel_rows;  ///< Three vectors.
   int rows;        ///< The most in a task.
   int split_rows;  ///< The most in one whose keys are split, or that has several KV heads.

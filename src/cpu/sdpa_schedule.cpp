@@ -69,7 +69,7 @@ double SdpaSchedule::work_of(const Sequence& sequence) const {
 
 int SdpaSchedule::heads_together(i64 rows) const {
   const SdpaBlocking& blocking = run_.blocking;
-  if (rows > kFewRows) return 1;
+  if (rows > blocking.few_rows) return 1;
   int heads = lesser(blocking.kv_heads, blocking.split_rows / static_cast<int>(rows));
   while (run_.problem.kv_heads % heads != 0) --heads;
   return heads;
