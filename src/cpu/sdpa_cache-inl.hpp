@@ -48,11 +48,10 @@ class CacheReader {
     });
   }
 
-  /// Converts these keys' rows to f32, and pads each with zeros to whole vectors.
+  /// Converts at most a block of rows to f32, and pads each with zeros to whole vectors.
   HWY_NOINLINE void convert(Range keys, float* target, i64 pitch) const {
     if (tensor_.columns == 0) return;
-    if (quantized() && contiguous() && tensor_.columns % kBatch == 0 && tensor_.group % kLanes == 0 &&
-        groups_ <= kMaxGroups) {
+    if (has_vector_groups()) {
       return with_one_of<Kind::u8, Kind::s8, Kind::u4, Kind::s4>(tensor_.values.kind, [&]<Kind kKind>() FUSIUM_LAMBDA {
         if (tensor_.group % kBatch == 0) return convert_by_group<kKind, kBatchVectors>(keys, target, pitch);
         convert_by_group<kKind, 1>(keys, target, pitch);
@@ -64,7 +63,7 @@ class CacheReader {
     });
   }
 
-  /// Starts bringing these keys' scales and zero points into L2.
+  /// Starts bringing these keys' scales and zero points into L2, for this head and the `heads` - 1 after it.
   HWY_INLINE void prefetch_factors(Range keys, int heads) const {
     if (!quantized()) return;
     for_each_stretch(keys, [&](TokenPlace place, int, int count) FUSIUM_LAMBDA {
@@ -86,6 +85,10 @@ class CacheReader {
 
   [[nodiscard]] bool quantized() const { return tensor_.scales.data != nullptr; }
   [[nodiscard]] bool contiguous() const { return tensor_.values.strides.column == 1; }
+  [[nodiscard]] bool has_vector_groups() const {
+    return quantized() && contiguous() && tensor_.columns % kBatch == 0 && tensor_.group % kLanes == 0 &&
+           groups_ <= kMaxGroups;
+  }
   [[nodiscard]] i64 start_of(const SideTensor& side, TokenPlace place) const {
     return side.strides.at(place.outer, head_, place.row);
   }

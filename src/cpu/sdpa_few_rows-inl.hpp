@@ -38,13 +38,11 @@ class FewRows {
     const auto first_run = [&](int key) {
       return reach_.first_run({key, share.end}, most, run_.summaries.granule_log2);
     };
+    first_block_ = first_run(share.begin);
     int blocks = 0;
-    for (Range block = first_run(share.begin); !block.empty();) {
+    for (Range block = first_block_; !block.empty();) {
       const Range next = first_run(block.end);
-      const int slice = ceil_div(next.end - next.begin, task_.kv_heads);
-      for (int head = 0; head < task_.kv_heads; ++head)
-        attend(head, block,
-               next.empty() ? next : next.within({next.begin + head * slice, next.begin + (head + 1) * slice}));
+      for (int head = 0; head < task_.kv_heads; ++head) attend(head, block, next);
       if (++blocks % kBlocksInSum == 0) set_aside(blocks == kBlocksInSum);
       block = next;
     }
@@ -60,6 +58,7 @@ class FewRows {
  private:
   /// Blocks are summed one after another. Starting again after this many keeps a sum within f32's accuracy.
   static constexpr int kBlocksInSum = 256;
+  /// In a block of several heads, which has to fit L2 with the next.
   static constexpr int kKeysOfManyHeads = 96;
 
   [[nodiscard]] float* sums(int row) const { return scratch_.o + i64{row} * run_.blocking.v_pitch; }
@@ -115,12 +114,32 @@ class FewRows {
     }
   }
 
-  /// One head against a block of keys. Meanwhile it fetches the keys `ahead`, for all of the task's heads.
-  void attend(int head, Range block, Range ahead) const {
+  /// Several heads share the fetching of a block: each takes some of its keys, for all of them.
+  void fetch_share(const KvTensor& tensor, int head, Range block) {
+    const int size = ceil_div(greater(block.end - block.begin, 0), task_.kv_heads);
+    fetcher_.assign(reader(tensor, 0), block.within({block.begin + head * size, block.begin + (head + 1) * size}),
+                    task_.kv_heads);
+  }
+
+  void fetch_beside_scores(int head, Range block, Range next) {
+    if (task_.kv_heads > 1 || p_.v_in_k) return fetch_share(run_.k, head, next);
+    fetcher_.assign(reader(run_.v, 0), block);
+  }
+
+  /// After a task's last block, its thread is likely to go on to the next KV head.
+  void fetch_beside_values(int head, Range next) {
+    if (p_.v_in_k) return;
+    if (task_.kv_heads > 1) return fetch_share(run_.v, head, next);
+    const bool moves_on = next.empty() && task_.splits == 1 && task_.kv_head + 1 < p_.kv_heads;
+    fetcher_.assign(reader(run_.k, moves_on ? 1 : 0), moves_on ? first_block_ : next);
+  }
+
+  void attend(int head, Range block, Range next) {
     const int count = block.end - block.begin;
-    BlockFetcher fetcher;
-    fetcher.assign(reader(run_.k, 0), ahead, task_.kv_heads);
-    score(head, block, fetcher);
+    fetch_beside_scores(head, block, next);
+    with_rows(reader(run_.k, head), block, [&](const auto& key_at) FUSIUM_LAMBDA {
+      multiply_keys<kKind>(queries(head), key_at, count, scratch_.scores, fetcher_);
+    });
 
     const ScoreChanges changes(run_, reach_, block);
     for (int i = 0; i < task_.rows; ++i) {
@@ -130,18 +149,7 @@ class FewRows {
       weigh(row, scores, count);
     }
 
-    if (!p_.v_in_k) fetcher.assign(reader(run_.v, 0), ahead, task_.kv_heads);
-    add_values(head, block, fetcher);
-  }
-
-  HWY_INLINE void score(int head, Range block, BlockFetcher& ahead) const {
-    with_rows(reader(run_.k, head), block, [&](const auto& key_at) FUSIUM_LAMBDA {
-      multiply_keys<kKind>(queries(head), key_at, block.end - block.begin, scratch_.scores, ahead);
-    });
-  }
-
-  HWY_INLINE void add_values(int head, Range block, BlockFetcher& ahead) const {
-    const int count = block.end - block.begin;
+    fetch_beside_values(head, next);
     with_rows(reader(run_.v, head), block, [&](const auto& value_at) FUSIUM_LAMBDA {
       if constexpr (kKind == Words32::pairs) {
         static constexpr u16 kZeros[SdpaProblem::kMaxHeadSize] = {};
@@ -150,9 +158,9 @@ class FewRows {
           return RowPair{.first = row(2 * i), .second = 2 * i + 1 < count ? row(2 * i + 1) : kZeros};
         };
         pair_columns(scratch_.scores, kScorePitch, task_.rows, count);
-        multiply_values<kKind>(scratch_.scores, pair_at, ceil_div(count, 2), outputs(head), ahead);
+        multiply_values<kKind>(scratch_.scores, pair_at, ceil_div(count, 2), outputs(head), fetcher_);
       } else {
-        multiply_values<kKind>(scratch_.scores, value_at, count, outputs(head), ahead);
+        multiply_values<kKind>(scratch_.scores, value_at, count, outputs(head), fetcher_);
       }
     });
   }
@@ -199,6 +207,8 @@ class FewRows {
   const SdpaScratch scratch_;
   const int all_rows_;
   Reach reach_;
+  Range first_block_{};
+  BlockFetcher fetcher_;
 };
 
 inline void attend_few_rows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch, float* parts) {
