@@ -9,10 +9,23 @@
 #include <cmath>
 
 #include "cpu/math-inl.hpp"
+#include "cpu/microkernel-inl.hpp"
 #include "cpu/sdpa_kernels.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
+
+template <Words32 kKind>
+constexpr int kPerWord = kKind == Words32::pairs ? 2 : 1;
+/// The best way to multiply bf16.
+constexpr Words32 kBf16Words = kHasPairs ? Words32::pairs : Words32::floats;
+
+/// Rounds `count` rows of f32 to bf16, in place, which makes pairs of their columns.
+inline void pair_columns(float* rows, i64 pitch, int count, int columns) {
+  for (float* row = rows; row < rows + count * pitch; row += pitch) {
+    for (int i = 0; i < columns; i += kLanes) store(load(row + i), reinterpret_cast<bf16*>(row) + i);
+  }
+}
 
 /// Calls body(index, cursor) for the rows of all of a task's KV heads.
 template <class Body>
@@ -76,7 +89,7 @@ inline void clear_rows(const SdpaRun& run, int batch, int head, Range rows) {
 }
 
 /// Divides a row's weighted sums by the sum of its weights, the sink's included, and writes it and its LSE.
-inline void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
+HWY_INLINE void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
   const SideTensor& sinks = run.rules.sinks;
   Sunk sunk{.lse = -kInfinity, .factor = 1};
   if (sum != 0 && (run.problem.has_lse || sinks.data != nullptr)) sunk.lse = max * run.units.unit + std::log(sum);
