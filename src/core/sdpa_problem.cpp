@@ -23,13 +23,16 @@ Sequences SdpaProblem::sequences(Operands operands) const {
 }
 
 ScoreRules SdpaProblem::score_rules(Operands operands) const {
+  Dropout bound = dropout;
+  bound.device_seed = bind_indices(device_seed, operands[kSeed]);
   return {.scale = static_cast<float>(scale),
           .device_scale = bind_to(device_scale, operands[kScale]),
           .invert_device_scale = invert_device_scale,
           .softcap = static_cast<float>(softcap),
           .slopes = bind_to(slopes, operands[kSlopes]),
           .mask = bind_to(mask, operands[kMask]),
-          .sinks = bind_to(sinks, operands[kSinks])};
+          .sinks = bind_to(sinks, operands[kSinks]),
+          .dropout = bound};
 }
 
 ScoreScale SdpaProblem::score_scale() const {

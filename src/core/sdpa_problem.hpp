@@ -17,6 +17,7 @@ struct SdpaProblem {
     kQ,
     kO,
     kLse,
+    kLseRest,
     kK,
     kKScales,
     kKZeroPoints,
@@ -30,6 +31,7 @@ struct SdpaProblem {
     kQExtents,
     kKvExtents,
     kPageTable,
+    kSeed,
     kOperands
   };
   using Operands = std::span<std::byte* const>;
@@ -51,6 +53,8 @@ struct SdpaProblem {
   KvLayout k{}, v{};
   bool v_in_k = false;  ///< V is the first columns of K, in the same memory.
   bool has_lse = false;
+  /// f32: what the exact LSE exceeds the stored one by, and 0 where that is not finite. Only beside the LSE.
+  std::optional<SideLayout> lse_rest{};
 
   // The band. Causal attention has window_right = 0.
   bool bottom_right = false;
@@ -66,6 +70,8 @@ struct SdpaProblem {
   bool invert_device_scale = false;
   double softcap = 0;
   std::optional<SideLayout> slopes{}, mask{}, sinks{};
+  Dropout dropout{};  ///< All but the device's seed.
+  std::optional<SideLayout> device_seed{};
 
   /// The query heads that share a KV head.
   [[nodiscard]] int group() const { return heads / kv_heads; }
@@ -82,6 +88,24 @@ struct SdpaProblem {
   [[nodiscard]] PageTable page_table(Operands operands) const { return bind_to(pages, operands[kPageTable]); }
   [[nodiscard]] KvTensor keys(Operands operands) const { return bind_to(k, head_dim, operands.subspan(kK)); }
   [[nodiscard]] KvTensor values(Operands operands) const { return bind_to(v, v_dim, operands.subspan(kV)); }
+};
+
+/// The gradients of attention that is neither quantized nor paged. It reads `forward`'s operands, with O and the LSE.
+///
+/// With P the weights, dP = dO V^T under dropout's mask and gain, and D = dO . O - dLSE for each row, a score's
+/// gradient is P * (dP - D). A sink's is the sum over its rows of -D times its own weight.
+struct SdpaBackwardProblem {
+  enum Operand : u8 { kDO = SdpaProblem::kOperands, kDLse, kDQ, kDK, kDV, kDMask, kDSinks, kOperands };
+
+  SdpaProblem forward;                ///< Its kv_heads are those of dK and dV.
+  HeadLayout d_o{};                   ///< In Q's type.
+  std::optional<SideLayout> d_lse{};  ///< f32.
+
+  // Those that are wanted. Every element is written, with zeros outside the sequences.
+  std::optional<HeadLayout> dq{}, dk{}, dv{};  ///< In Q's type. None is broadcast.
+  std::optional<SideLayout> d_mask{};          ///< Summed along the dimensions in which its stride is 0.
+  std::optional<SideLayout> d_sinks{};         ///< By batch and head; not broadcast.
+  bool deterministic = false;
 };
 
 }  // namespace fusium

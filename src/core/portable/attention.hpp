@@ -3,6 +3,7 @@
 // Rows and keys are counted as their tensors count them, so those of a packed sequence start at its offset.
 #pragma once
 
+#include "core/portable/dropout.hpp"
 #include "core/portable/side_tensor.hpp"
 
 namespace fusium {
@@ -95,6 +96,7 @@ struct ScoreRules {
   SideTensor slopes;  ///< By batch and head.
   SideTensor mask;    ///< By batch, head, row and key.
   SideTensor sinks;   ///< By batch and head.
+  Dropout dropout;    ///< After the softmax.
 
   [[nodiscard]] FUSIUM_PORTABLE float factor() const {
     if (device_scale.data == nullptr) return scale;

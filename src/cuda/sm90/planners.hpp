@@ -9,6 +9,9 @@ namespace fusium::cuda::sm90 {
 Refusal check(const SdpaProblem& problem);
 Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
 
+Refusal check(const SdpaBackwardProblem& problem);
+Program plan(const SdpaBackwardProblem& problem, const GpuInfo& gpu);
+
 Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
 
