@@ -9,6 +9,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace fusium {
@@ -36,6 +37,24 @@ FUSIUM_API std::vector<std::string_view> engines(const Device& device);
 struct SdpaResult {
   Tensor o;    ///< (..., Hq, Lq, Dv), laid out like Q.
   Tensor lse;  ///< (..., Hq, Lq) in f32: the natural log of each row's sum of exponentials.
+  /// Like `lse`: what rounding it to f32 lost. The backward pass can do without it unless a row's scores are enormous,
+  /// as they are when a mask holds only its type's lowest number there. `merge` neither reads nor gives it.
+  Tensor lse_rest{};
+
+  /// For `auto [o, lse] = ...`.
+  template <std::size_t Index>
+  [[nodiscard]] Tensor get() const {
+    return Index == 0 ? o : lse;
+  }
+};
+
+/// All but d_mask have the whole batch and every head: the caller sums over what it broadcast.
+struct SdpaGradients {
+  Tensor dq;                      ///< (..., Hq, Lq, D), laid out like Q.
+  Tensor dk;                      ///< (..., Hkv, Lkv, D), laid out like K.
+  Tensor dv;                      ///< (..., Hkv, Lkv, Dv), laid out like V.
+  std::optional<Tensor> d_mask;   ///< If the mask is additive: in its shape and type.
+  std::optional<Tensor> d_sinks;  ///< If there are sinks: (..., Hq) in f32, or in f64 if Q is.
 };
 
 struct Quantized {
@@ -50,6 +69,7 @@ struct GraphState;
 const GraphState& state_of(const Graph& graph);
 struct KvValues;
 struct Link;
+struct SdpaValues;
 struct WeightedInputs;
 }  // namespace detail
 
@@ -68,6 +88,12 @@ class FUSIUM_API Graph {
 
   /// softmax(scale * Q K^T) V, for Q (..., Hq, Lq, D), K (..., Hkv, Lkv, D) and V (..., Hkv, Lkv, Dv).
   SdpaResult sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options = {});
+
+  /// The gradients of the `sdpa` that gave `forward` for the same arguments, from those of O and, if it has one, the
+  /// LSE. Only the ones that are needed are computed. K and V may be neither quantized nor paged.
+  SdpaGradients sdpa_backward(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaResult& forward,
+                              const Tensor& d_o, const SdpaOptions& options = {},
+                              const std::optional<Tensor>& d_lse = {});
 
   /// Attention over all of the parts' keys, from the results for each part. They agree in type and shape.
   SdpaResult merge(const std::vector<SdpaResult>& parts, const std::string& name = {});
@@ -117,6 +143,8 @@ class FUSIUM_API Graph {
   /// Null if there is none.
   [[nodiscard]] const detail::Value* own_if_given(const std::optional<Tensor>& tensor) const;
   [[nodiscard]] detail::KvValues own_kv(const Tensor& data, const std::optional<Quantization>& quantization) const;
+  [[nodiscard]] detail::SdpaValues own_sdpa(const Tensor& q, const Tensor& k, const Tensor& v,
+                                            const SdpaOptions& options) const;
   [[nodiscard]] detail::Link link(std::string_view node, const PostOp& post) const;
   [[nodiscard]] detail::WeightedInputs weighted(std::string_view node, const Tensor& x, const Tensor& weight,
                                                 const std::optional<Tensor>& bias,
@@ -127,3 +155,8 @@ class FUSIUM_API Graph {
 };
 
 }  // namespace fusium
+
+template <>
+struct std::tuple_size<fusium::SdpaResult> : std::integral_constant<std::size_t, 2> {};
+template <std::size_t Index>
+struct std::tuple_element<Index, fusium::SdpaResult> : std::type_identity<fusium::Tensor> {};

@@ -52,7 +52,14 @@ struct SdpaOptions {
 
   std::optional<Quantization> k_quantization{};
   std::optional<Quantization> v_quantization{};
-  std::string name{};  ///< The node's name in errors and explanations.
+
+  double dropout = 0;  ///< The probability that a weight is zeroed. The others are divided by 1 - dropout.
+  std::uint64_t seed = 0;
+  std::uint64_t offset = 0;             ///< Each offset gives another mask for the same seed.
+  std::optional<Tensor> seed_tensor{};  ///< s64 (2), on the device: added to the seed and the offset.
+
+  bool deterministic = false;  ///< Makes the backward pass repeat bit for bit, as the forward pass always does.
+  std::string name{};          ///< The node's name in errors and explanations.
 };
 
 struct StoreOptions {

@@ -8,6 +8,9 @@ namespace fusium::cpu {
 Refusal check(const SdpaProblem& problem);
 std::unique_ptr<Step> prepare(const SdpaProblem& problem, int threads);
 
+Refusal check(const SdpaBackwardProblem& problem);
+std::unique_ptr<Step> prepare(const SdpaBackwardProblem& problem, int threads);
+
 Refusal check(const ConvProblem& problem);
 std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads);
 

@@ -187,6 +187,7 @@ class SdpaStep final : public Step {
 
 Refusal check(const SdpaProblem& problem) {
   if (problem.dtype == DType::f64 || problem.out_dtype == DType::f64) return "it has no f64 attention";
+  if (problem.dropout.threshold != 0 || problem.lse_rest) return "it has neither dropout nor the LSE's rest";
   return std::nullopt;
 }
 

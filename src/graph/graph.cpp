@@ -86,7 +86,8 @@ Tensor Graph::constant(std::string name, const Constant& constant) {
   return handle(value);
 }
 
-SdpaResult Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options) {
+detail::SdpaValues Graph::own_sdpa(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const SdpaOptions& options) const {
   using enum SdpaProblem::Operand;
   detail::SdpaValues values{};
   const auto take = [&](int operand, const std::optional<Tensor>& tensor) { values[operand] = own_if_given(tensor); };
@@ -103,8 +104,34 @@ SdpaResult Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const 
   take(kQExtents, options.q_offsets ? options.q_offsets : options.q_lengths);
   take(kKvExtents, options.kv_offsets ? options.kv_offsets : options.kv_lengths);
   take(kPageTable, options.page_table);
-  const detail::Node& node = detail::add_sdpa(*state_, values, options);
-  return {.o = handle(*node.outputs[0]), .lse = handle(*node.outputs[1])};
+  take(kSeed, options.seed_tensor);
+  return values;
+}
+
+SdpaResult Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaOptions& options) {
+  using enum SdpaProblem::Operand;
+  const detail::SdpaValues values = detail::add_sdpa(*state_, own_sdpa(q, k, v, options), options);
+  return {.o = handle(*values[kO]), .lse = handle(*values[kLse]), .lse_rest = handle(*values[kLseRest])};
+}
+
+SdpaGradients Graph::sdpa_backward(const Tensor& q, const Tensor& k, const Tensor& v, const SdpaResult& forward,
+                                   const Tensor& d_o, const SdpaOptions& options, const std::optional<Tensor>& d_lse) {
+  using enum SdpaBackwardProblem::Operand;
+  detail::SdpaValues values = own_sdpa(q, k, v, options);
+  values[SdpaProblem::kO] = &own(forward.o);
+  values[SdpaProblem::kLse] = &own(forward.lse);
+  values[SdpaProblem::kLseRest] = forward.lse_rest.value_ ? &own(forward.lse_rest) : nullptr;
+  values[kDO] = &own(d_o);
+  values[kDLse] = own_if_given(d_lse);
+  values = detail::add_sdpa_backward(*state_, values, options);
+  const auto if_any = [&](const Value* value) {
+    return value != nullptr ? std::optional(handle(*value)) : std::nullopt;
+  };
+  return {.dq = handle(*values[kDQ]),
+          .dk = handle(*values[kDK]),
+          .dv = handle(*values[kDV]),
+          .d_mask = if_any(values[kDMask]),
+          .d_sinks = if_any(values[kDSinks])};
 }
 
 SdpaResult Graph::merge(const std::vector<SdpaResult>& parts, const std::string& name) {

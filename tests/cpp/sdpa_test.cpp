@@ -23,6 +23,15 @@ double lse_error(const std::vector<double>& values, const std::vector<double>& e
   return std::max(error_among(false), error_among(true));
 }
 
+/// The LSE with its rest, less all that is enormous in the expected one.
+std::vector<double> exact_lse(const SdpaOutputs& outputs, const std::vector<double>& expected) {
+  std::vector<double> sums = outputs.lse_rest;
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    if (std::isfinite(expected[i])) sums[i] += outputs.lse[i] - (std::abs(expected[i]) > 3e4 ? expected[i] : 0);
+  }
+  return sums;
+}
+
 class Sdpa : public testing::TestWithParam<SdpaCase> {
  protected:
   void prepare() {
@@ -48,6 +57,7 @@ class Sdpa : public testing::TestWithParam<SdpaCase> {
     if (!outputs) return false;
     EXPECT_LE(relative_error(outputs->o, expected_.o), allowed_);
     EXPECT_LE(lse_error(outputs->lse, expected_.lse), allowed_lse_);
+    EXPECT_LE(relative_error(exact_lse(*outputs, expected_.lse), exact_lse(expected_, expected_.lse)), allowed_lse_);
     return true;
   }
 
@@ -58,11 +68,15 @@ class Sdpa : public testing::TestWithParam<SdpaCase> {
     const SdpaResult& result = added.result;
     HostTensor o(o_desc);
     HostTensor lse(result.lse.desc());
+    HostTensor rest(result.lse_rest.desc());
     HostBindings outputs{{result.o, &o}};
     if (case_.lse) outputs.emplace_back(result.lse, &lse);
+    if (case_.lse_rest) outputs.emplace_back(result.lse_rest, &rest);
     for (const auto& [tensor, host] : outputs) graph.output(tensor, host->desc());
     if (!run(graph, target, bindings_of(added, inputs_), outputs)) return std::nullopt;
-    return SdpaOutputs{.o = o.values(), .lse = case_.lse ? lse.values() : std::vector<double>()};
+    return SdpaOutputs{.o = o.values(),
+                       .lse = case_.lse ? lse.values() : std::vector<double>(),
+                       .lse_rest = case_.lse_rest ? rest.values() : std::vector<double>()};
   }
 
   SdpaCase case_ = GetParam();

@@ -168,6 +168,13 @@ std::map<std::string, TensorDesc> SdpaCase::inputs() const {
   if (queries) descs[queries->packed ? "q_offsets" : "q_lengths"] = {queries->dtype, {std::ssize(queries->values)}};
   if (keys) descs[keys->packed ? "kv_offsets" : "kv_lengths"] = {keys->dtype, {std::ssize(keys->values)}};
   if (pages) descs["page_table"] = {pages->dtype, {batch, kv_len / pages->size}};
+  if (device_seed) descs["seed"] = {DType::s64, {2}};
+  if (backward) {
+    const Dims shape = o().shape;
+    descs["d_o"] = backward->d_o == Arrangement::expanded ? TensorDesc(dtype, shape, {0, 0, 0, 0})
+                                                          : arranged(dtype, shape, backward->d_o.value_or(arrangement));
+    if (backward->d_lse) descs["d_lse"] = {DType::f32, subrange(shape, 0, 3)};
+  }
   return descs;
 }
 
@@ -202,11 +209,12 @@ SdpaCase::Added SdpaCase::add_to(Graph& graph) const {
   all.q_offsets = find("q_offsets");
   all.kv_offsets = find("kv_offsets");
   all.page_table = find("page_table");
+  all.seed_tensor = find("seed");
   all.k_quantization = quantization("k");
   all.v_quantization = quantization("v");
   const Tensor v = v_in_k ? graph.slice(tensors.at("k"), 3, 0, v_dim) : tensors.at("v");
   const SdpaResult result = graph.sdpa(tensors.at("q"), tensors.at("k"), v, all);
-  return {.inputs = std::move(tensors), .result = result};
+  return {.inputs = std::move(tensors), .result = result, .v = v, .options = all};
 }
 
 std::optional<SdpaProblem> SdpaCase::problem() const {
@@ -214,6 +222,7 @@ std::optional<SdpaProblem> SdpaCase::problem() const {
   const SdpaResult result = add_to(graph).result;
   graph.output(result.o, o());
   if (lse) graph.output(result.lse);
+  if (lse_rest) graph.output(result.lse_rest);
   const std::vector<detail::Call> calls = detail::lower(detail::state_of(graph));
   return calls.empty() ? std::nullopt : std::optional(std::get<SdpaProblem>(calls.front().problem));
 }

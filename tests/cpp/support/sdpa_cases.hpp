@@ -28,6 +28,7 @@ enum class Data : u8 {
   needle,  ///< One late key outweighs all the rest.
   huge,    ///< All scores are the same enormous number.
   very_negative,
+  low,             ///< Peaked scores near -120, whose exponentials are 0 in f32.
   positive,        ///< Flat scores and positive values: a long sum that drifts if it is truncated.
   nan_head,        ///< One head of Q is NaN.
   infinite_value,  ///< One element of V is infinite.
@@ -87,6 +88,12 @@ struct PerHeadCase {
   bool by_batch = false;
 };
 
+struct BackwardCase {
+  std::string_view wanted = "qkvms";  ///< Which gradients, of those that there are: Q, K, V, the mask and the sinks.
+  std::optional<Arrangement> d_o{};   ///< By default O's. `expanded` makes it one element, as a sum's gradient is.
+  bool d_lse = false;
+};
+
 /// Rows or keys [begin, end) of their tensor.
 struct Span {
   i64 begin;
@@ -106,6 +113,7 @@ struct SdpaCase {
   Arrangement arrangement = Arrangement::bhsd;
   Data data = Data::peaked;
   bool lse = true;
+  bool lse_rest = false;
   bool f32_output = false;
   DType dtype = DType::f32;
 
@@ -119,13 +127,17 @@ struct SdpaCase {
   std::optional<QuantizationCase> k_quantization{};
   std::optional<QuantizationCase> v_quantization{};
   bool v_in_k = false;  ///< V is a slice of K.
+  bool device_seed = false;
+  std::optional<BackwardCase> backward{};
 
   struct Added {
     std::map<std::string, Tensor> inputs;
     SdpaResult result;
+    Tensor v;
+    SdpaOptions options;
   };
 
-  /// Every input of the graph, by name.
+  /// Every input of the graph, by name; dO and dLSE too, if there is a backward pass.
   [[nodiscard]] std::map<std::string, TensorDesc> inputs() const;
   [[nodiscard]] TensorDesc o() const;
   [[nodiscard]] Span rows_of(i64 sequence) const;
@@ -142,5 +154,6 @@ struct SdpaCase {
 std::vector<SdpaCase> sdpa_cases();
 /// Those with masks, windows, changes to the scores, lengths, pages, quantization or wide heads.
 std::vector<SdpaCase> sdpa_option_cases();
+std::vector<SdpaCase> sdpa_backward_cases();
 
 }  // namespace fusium::test

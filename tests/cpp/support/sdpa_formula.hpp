@@ -6,12 +6,19 @@
 
 namespace fusium::test {
 
-/// In row-major order. `lse` is empty unless the case asks for it.
+/// In row-major order. `lse` and `lse_rest` are empty unless the case asks for them; the formula has no rest.
 struct SdpaOutputs {
   std::vector<double> o;
   std::vector<double> lse;
+  std::vector<double> lse_rest{};
 };
 
 SdpaOutputs plain_formula(const SdpaCase& c, const SdpaInputs& inputs);
+
+/// In row-major order, by the letters of BackwardCase::wanted.
+using SdpaGradientValues = std::map<char, std::vector<double>>;
+
+/// What differentiating each of the formula's steps gives. All that there are, wanted or not.
+SdpaGradientValues plain_gradients(const SdpaCase& c, const SdpaInputs& inputs);
 
 }  // namespace fusium::test

@@ -39,6 +39,10 @@ void shape_data(const SdpaCase& c, HostTensor& q, HostTensor& k, HostTensor& v) 
       q.fill([&](const Dims&) { return c.data == Data::huge ? large : -large; });
       k.fill([&](const Dims&) { return large; });
       break;
+    case Data::low:
+      set_first_column(q, [&](i64) { return -30 * std::sqrt(c.head_dim); });
+      set_first_column(k, [](i64) { return 4; });
+      break;
     case Data::positive: v.transform([](const Dims&, double x) { return 1 + std::abs(x); }); break;
     case Data::nan_head: q.transform([](const Dims& i, double x) { return i[1] == 1 ? kNan : x; }); break;
     case Data::infinite_value:
@@ -149,7 +153,9 @@ void poison_outside_sequences(const SdpaCase& c, SdpaInputs& inputs) {
       rows.emplace(c.queries && c.queries->packed ? 0 : b, row);
     for (i64 key = c.keys_of(b).begin; key < c.keys_of(b).end; ++key) slots.insert(slot_of(c, inputs, b, key));
   }
-  poison(inputs, {"q"}, rows);
+  poison(inputs, {"q", "d_o"}, rows);
+  if (inputs.contains("d_lse"))
+    inputs.at("d_lse").transform([&](const Dims& i, double x) { return rows.contains({i[0], i[2]}) ? x : kNan; });
   poison(inputs, {"k", "v", "k_scales", "v_scales"}, slots);
 }
 
@@ -161,6 +167,8 @@ SdpaInputs make_inputs(const SdpaCase& c) {
   inputs.at("q").fill_normal(1, c.data == Data::peaked ? 3 : c.data == Data::positive ? 0.01 : 1);
   fill_cache(inputs, "k", 2);
   if (!c.v_in_k) fill_cache(inputs, "v", 3);
+  if (inputs.contains("d_o")) inputs.at("d_o").fill_normal(6);
+  if (inputs.contains("d_lse")) inputs.at("d_lse").fill_normal(7, 4);
   shape_data(c, inputs.at("q"), inputs.at("k"), inputs.at(c.v_in_k ? "k" : "v"));
 
   const auto fill_by_turns = [&](const std::string& name, const auto& values) {
@@ -169,6 +177,7 @@ SdpaInputs make_inputs(const SdpaCase& c) {
       inputs.at(name).fill([&](const Dims&) { return static_cast<double>(values[turn++ % values.size()]); });
   };
   fill_by_turns("scale", std::array{c.options.scale.value_or(1)});
+  fill_by_turns("seed", std::array{-77, 1 << 20});
   fill_by_turns("slopes", std::array{0.25, 0.01, 0.06, 0.0, 0.002});
   fill_by_turns("sinks", std::array{8.0, -3.0, 12.5, -kInfinity, 6.0});
   if (c.queries) fill_by_turns(c.queries->packed ? "q_offsets" : "q_lengths", c.queries->values);

@@ -1,96 +1,10 @@
-// Each combination of type, head size and options costs the GPU a compilation, so each case comes in one type. A case
-// is a shape and a list of changes to it.
-#include <functional>
-
-#include "support/sdpa_cases.hpp"
+// Each combination of type, head size and options costs the GPU a compilation, so each case comes in one type.
+#include "support/sdpa_changes.hpp"
 
 namespace fusium::test {
 namespace {
 
-using enum DType;
-using enum Pattern;
-using enum Arrangement;
-using Change = std::function<void(SdpaCase&)>;
-
-constexpr MaskType kBoolean = MaskType::boolean;
-constexpr MaskType kF32 = MaskType::f32;
-constexpr MaskType kLikeQ = MaskType::like_q;
-
-struct Shape {
-  i64 batch;
-  i64 heads;
-  i64 kv_heads;
-  i64 q_len;
-  i64 kv_len;
-  i64 head_dim = 64;
-  i64 v_dim = head_dim;
-};
-
-SdpaCase make(const std::string& name, DType dtype, const Shape& s, std::initializer_list<Change> changes) {
-  SdpaCase c{.name = "opt_" + name,
-             .batch = s.batch,
-             .heads = s.heads,
-             .kv_heads = s.kv_heads,
-             .q_len = s.q_len,
-             .kv_len = s.kv_len,
-             .head_dim = s.head_dim,
-             .v_dim = s.v_dim,
-             .dtype = dtype};
-  for (const Change& change : changes) change(c);
-  return c;
-}
-
-template <class Field, class Value>
-Change set(Field SdpaCase::* field, const Value& value) {
-  return [=](SdpaCase& c) { c.*field = value; };
-}
-
-template <class Field, class Value>
-Change set(Field SdpaOptions::* field, const Value& value) {
-  return [=](SdpaCase& c) { c.options.*field = value; };
-}
-
-Change both(const Change& first, const Change& second) {
-  return [=](SdpaCase& c) {
-    first(c);
-    second(c);
-  };
-}
-
-const Change kTopLeft = set(&SdpaOptions::causal, Causal::top_left);
-const Change kBottomRight = set(&SdpaOptions::causal, Causal::bottom_right);
-const Change kInverted = set(&SdpaOptions::invert_scale, true);
-const Change kVInK = set(&SdpaCase::v_in_k, true);
-const Change kNoLse = set(&SdpaCase::lse, false);
-
-Change laid_out(Arrangement arrangement) { return set(&SdpaCase::arrangement, arrangement); }
-Change data(Data data) { return set(&SdpaCase::data, data); }
-Change mask(const MaskCase& mask) { return set(&SdpaCase::mask, mask); }
-Change band(std::optional<i64> left, std::optional<i64> right = {}) {
-  return set(&SdpaOptions::window, Window{.left = left, .right = right});
-}
-Change scale(double scale) { return set(&SdpaOptions::scale, scale); }
-Change device_scale(double value, DType dtype = f32) { return both(scale(value), set(&SdpaCase::device_scale, dtype)); }
-Change softcap(double cap) { return set(&SdpaOptions::softcap, cap); }
-Change alibi(const PerHeadCase& slopes = {}) { return set(&SdpaCase::alibi, slopes); }
-Change sinks(const PerHeadCase& sinks = {}) { return set(&SdpaCase::sinks, sinks); }
-Change q_lengths(const std::vector<i64>& values, DType dtype = s32) {
-  return set(&SdpaCase::queries, ExtentsCase{.values = values, .dtype = dtype});
-}
-Change kv_lengths(const std::vector<i64>& values, DType dtype = s32) {
-  return set(&SdpaCase::keys, ExtentsCase{.values = values, .dtype = dtype});
-}
-Change q_offsets(const std::vector<i64>& values, DType dtype = s32) {
-  return set(&SdpaCase::queries, ExtentsCase{.values = values, .packed = true, .dtype = dtype});
-}
-Change kv_offsets(const std::vector<i64>& values, DType dtype = s32) {
-  return set(&SdpaCase::keys, ExtentsCase{.values = values, .packed = true, .dtype = dtype});
-}
-Change offsets(const std::vector<i64>& values) { return both(q_offsets(values), kv_offsets(values)); }
-Change pages(const PagesCase& pages) { return set(&SdpaCase::pages, pages); }
-Change k_as(const QuantizationCase& quantization) { return set(&SdpaCase::k_quantization, quantization); }
-Change v_as(const QuantizationCase& quantization) { return set(&SdpaCase::v_quantization, quantization); }
-Change kv_as(const QuantizationCase& quantization) { return both(k_as(quantization), v_as(quantization)); }
+using namespace changes;
 
 /// `count` short lengths, of which one in the middle is `longest` instead.
 std::vector<i64> one_long(i64 count, i64 longest) {
@@ -275,12 +189,27 @@ std::vector<SdpaCase> combinations() {
   };
 }
 
+std::vector<SdpaCase> training() {
+  return {
+      make("dropout", bf16, {2, 4, 2, 200, 300}, {dropout(0.3), kBottomRight, kDeviceSeed, kLseRest}),
+      make("dropout_packed", f32, {3, 2, 2, 300, 300}, {dropout(0.1), offsets({0, 140, 143, 290}), sinks(), kLseRest}),
+      make("dropout_decode", bf16, {2, 4, 1, 1, 3000}, {dropout(0.5), kLseRest}),
+      make("dropout_of_all", bf16, {1, 2, 2, 70, 70}, {dropout(1)}),
+      make("rest_lowest_rows", f32, {1, 2, 2, 140, 270}, {mask({corner, kF32, "qk", Shown::zero, true}), kLseRest}),
+      make("rest_huge_scores", f16, {1, 2, 2, 70, 300}, {data(Data::huge), kLseRest}),
+      make("rest_huge_split_scores", bf16, {1, 1, 1, 1, 2222}, {data(Data::huge), kLseRest}),
+      make("rest_without_keys", bf16, {1, 2, 2, 200, 70}, {kBottomRight, kLseRest}),
+  };
+}
+
 }  // namespace
 
 std::vector<SdpaCase> sdpa_option_cases() {
   std::vector<SdpaCase> cases;
-  for (const auto& family : {masks(), bands_and_scores(), sequences(), quantized(), wide_heads(), combinations()})
+  for (const auto& family :
+       {masks(), bands_and_scores(), sequences(), quantized(), wide_heads(), combinations(), training()})
     cases.insert(cases.end(), family.begin(), family.end());
+  for (SdpaCase& c : cases) c.name = "opt_" + c.name;
   return cases;
 }
 
