@@ -1,22 +1,15 @@
 // Attention's plan: its block sizes, its workspace, and the stages of a run.
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 
 #include "core/parallel.hpp"
 #include "cpu/planners.hpp"
 #include "cpu/sdpa_kernels.hpp"
-#include "cpu/sdpa_mask_scan.hpp"
+#include "cpu/sdpa_planning.hpp"
 #include "cpu/sdpa_schedule.hpp"
 
 namespace fusium::cpu {
 namespace {
-
-constexpr int kLineBytes = 64;
-constexpr int kLineFloats = kLineBytes / sizeof(float);
-
-/// An odd number of cache lines, so that a column of rows uses every set of L1, with room for two floats at the end.
-int pitch_for(int columns) { return (ceil_div(columns + 2, kLineFloats) | 1) * kLineFloats; }
 
 SdpaBlocking choose_blocking(const SdpaProblem& p, const SdpaKernels& kernels) {
   const int qk_pitch = pitch_for(p.head_dim);
@@ -45,37 +38,6 @@ SdpaBlocking choose_blocking(const SdpaProblem& p, const SdpaKernels& kernels) {
           .v_pitch = v_pitch};
 }
 
-int choose_threads(const SdpaProblem& p, int threads) {
-  constexpr double kWorthThreads = 1e5;  // Fewer multiply-adds are done sooner than other threads can be woken.
-  const double rows = static_cast<double>(p.q_len) * p.heads + 2.0 * p.kv_heads;
-  return rows * p.batch * p.kv_len * (p.head_dim + p.v_dim) < kWorthThreads ? 1 : threads;
-}
-
-ScoreUnits choose_units(const SdpaProblem& p, const ScoreRules& rules) {
-  if (p.device_scale || p.softcap != 0 || p.slopes || (p.mask && p.mask->dtype != DType::boolean))
-    return {.gain = rules.factor()};
-  const ScoreScale scale = p.score_scale();
-  return {.q_sign = scale.sign, .unit = std::abs(rules.scale), .log2_unit = scale.log2_factor};
-}
-
-/// Hands out arrays that begin on cache lines. Without memory it only measures.
-class Carver {
- public:
-  explicit Carver(std::byte* memory = nullptr) : memory_(memory) {}
-
-  template <class T>
-  T* take(i64 count) {
-    T* const array = memory_ == nullptr ? nullptr : reinterpret_cast<T*>(memory_ + used_);
-    used_ += round_up(count * i64{sizeof(T)}, kLineBytes);
-    return array;
-  }
-  [[nodiscard]] i64 used() const { return used_; }
-
- private:
-  std::byte* memory_;
-  i64 used_ = 0;
-};
-
 class SdpaStep final : public Step {
  public:
   SdpaStep(const SdpaProblem& p, int threads)
@@ -101,17 +63,7 @@ class SdpaStep final : public Step {
     const SdpaProblem& p = problem_;
     Carver carver(arguments.workspace);
     const Workspace workspace = carve_workspace(carver);
-    const ScoreRules rules = p.score_rules(arguments.operands);
-    const SdpaRun run{.problem = p,
-                      .blocking = blocking_,
-                      .operands = arguments.operands,
-                      .sequences = p.sequences(arguments.operands),
-                      .rules = rules,
-                      .units = choose_units(p, rules),
-                      .summaries = scan_.run(rules.mask, workspace.summaries, threads_),
-                      .pages = p.page_table(arguments.operands),
-                      .k = p.keys(arguments.operands),
-                      .v = p.values(arguments.operands)};
+    const SdpaRun run = begin_run(p, blocking_, arguments.operands, scan_, workspace.summaries, threads_);
     if (p.q_extents) clear_spare_rows(run);
 
     const SdpaSchedule schedule(run, threads_, std::span(workspace.sequences, p.batch));
@@ -187,7 +139,6 @@ class SdpaStep final : public Step {
 
 Refusal check(const SdpaProblem& problem) {
   if (problem.dtype == DType::f64 || problem.out_dtype == DType::f64) return "it has no f64 attention";
-  if (problem.dropout.threshold != 0 || problem.lse_rest) return "it has neither dropout nor the LSE's rest";
   return std::nullopt;
 }
 

@@ -27,6 +27,14 @@ inline void pair_columns(float* rows, i64 pitch, int count, int columns) {
   }
 }
 
+/// Rounds `count` rows of f32 to bf16, and makes pairs of each two neighbouring rows.
+inline void pair_rows(const float* rows, i64 pitch, int count, int columns, float* target, i64 target_pitch) {
+  for (int row = 0; row < count; row += 2, rows += 2 * pitch, target += target_pitch) {
+    for (int i = 0; i < columns; i += kLanes)
+      store(make_pairs(load(rows + i), row + 1 < count ? load(rows + pitch + i) : hn::Zero(kF)), target + i);
+  }
+}
+
 /// Calls body(index, cursor) for the rows of all of a task's KV heads.
 template <class Body>
 HWY_INLINE void for_each_row(const SdpaProblem& p, const SdpaTask& task, const Body& body) {
@@ -62,14 +70,11 @@ HWY_INLINE Vec softmax_weight(Vec score, Vec base, Vec log2_factor) {
   return softmax_weights<1>(score, base, log2_factor)[0];
 }
 
-/// Writes `row` times `factor`, or zeros if there is no row, and an LSE.
-HWY_INLINE void store_row(const SdpaRun& run, int batch, int head, int position, const float* row, float factor,
-                          float lse) {
-  const SdpaProblem& p = run.problem;
-  with_element_type(p.out_dtype, [&]<class T>(T) FUSIUM_LAMBDA {
-    T* target = reinterpret_cast<T*>(run.operands[SdpaProblem::kO]) + p.o.strides.at(batch, head, position);
-    const i64 stride = p.o.strides.column;
-    const int columns = p.v_dim;
+/// Writes `row` times `factor`, or zeros if there is no row, to the elements from `start` on.
+HWY_INLINE void store_scaled(const float* row, float factor, int columns, std::byte* data, DType dtype, i64 start,
+                             i64 stride) {
+  with_element_type(dtype, [&]<class T>(T) FUSIUM_LAMBDA {
+    T* target = reinterpret_cast<T*>(data) + start;
     const Vec factors = splat(factor);
     int i = 0;
     if (stride == 1 && row != nullptr) {
@@ -79,8 +84,20 @@ HWY_INLINE void store_row(const SdpaRun& run, int batch, int head, int position,
       store(row == nullptr ? hn::Zero(kF) : hn::Mul(load(row + i), factors), target + i * stride, stride, columns - i);
     }
   });
+}
+
+/// The same for a row of O, with its LSE.
+HWY_INLINE void store_row(const SdpaRun& run, int batch, int head, int position, const float* row, float factor,
+                          float lse, float lse_rest = 0) {
+  const SdpaProblem& p = run.problem;
+  store_scaled(row, factor, p.v_dim, run.operands[SdpaProblem::kO], p.out_dtype, p.o.strides.at(batch, head, position),
+               p.o.strides.column);
   if (p.has_lse)
     reinterpret_cast<float*>(run.operands[SdpaProblem::kLse])[p.lse.strides.at(batch, head, position)] = lse;
+  if (p.lse_rest) {
+    reinterpret_cast<float*>(run.operands[SdpaProblem::kLseRest])[p.lse_rest->strides.at(batch, head, position)] =
+        std::isfinite(lse) ? lse_rest : 0;
+  }
 }
 
 inline void clear_rows(const SdpaRun& run, int batch, int head, Range rows) {
@@ -91,11 +108,24 @@ inline void clear_rows(const SdpaRun& run, int batch, int head, Range rows) {
 /// Divides a row's weighted sums by the sum of its weights, the sink's included, and writes it and its LSE.
 HWY_INLINE void store_result(const SdpaRun& run, const RowCursor& cursor, const float* row, float max, float sum) {
   const SideTensor& sinks = run.rules.sinks;
+  const bool has_sink = sinks.data != nullptr;
   Sunk sunk{.lse = -kInfinity, .factor = 1};
-  if (sum != 0 && (run.problem.has_lse || sinks.data != nullptr)) sunk.lse = max * run.units.unit + std::log(sum);
-  if (sinks.data != nullptr) sunk = add_sink(sunk.lse, sinks.at(cursor.batch(), cursor.head()));
-  store_row(run, cursor.batch(), cursor.head(), cursor.position(), sum == 0 ? nullptr : row, sunk.factor / sum,
-            sunk.lse);
+  double largest = -kInfinity;  // Exact, as the product of two floats is.
+  float log_sum = 0;
+  if (sum != 0 && (run.problem.has_lse || has_sink)) {
+    largest = double{max} * run.units.unit;
+    log_sum = std::log(sum);
+    sunk.lse = static_cast<float>(largest + log_sum);
+  }
+  const float sink = has_sink ? sinks.at(cursor.batch(), cursor.head()) : -kInfinity;
+  sunk = add_sink(sunk.lse, sink);
+  double rest = largest - sunk.lse + log_sum;
+  if (has_sink && run.problem.lse_rest) {
+    const double sink_rest = double{sink} - sunk.lse;
+    rest = greater(rest, sink_rest) + std::log1p(std::exp(-std::abs(rest - sink_rest)));
+  }
+  store_row(run, cursor.batch(), cursor.head(), cursor.position(), sum == 0 ? nullptr : row,
+            sunk.factor * run.rules.dropout.gain / sum, sunk.lse, static_cast<float>(rest));
 }
 
 /// A row that has been through some of its keys, laid out as SdpaKernels::Attend says.

@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "cpu/sdpa_common-inl.hpp"
+#include "cpu/sdpa_dropout-inl.hpp"
 #include "cpu/sdpa_few_products-inl.hpp"
 #include "cpu/sdpa_scores-inl.hpp"
 
@@ -147,6 +147,7 @@ class FewRows {
       float* const scores = scratch_.scores + i * kScorePitch;
       if (changes.any()) changes.apply_to_row(scratch_.facts[row], scores, scratch_.rows);
       weigh(row, scores, count);
+      if (run_.rules.dropout.threshold != 0) drop_in_row(run_.rules.dropout, scratch_.facts[row], block, scores);
     }
 
     fetch_beside_values(head, next);

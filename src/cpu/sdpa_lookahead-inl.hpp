@@ -62,11 +62,13 @@ class BlockFetcher {
   i64 row_bytes_ = 0;
 };
 
-/// The same for all that the kernel for many rows reads and writes.
+/// The same for all that the kernels on panels read and write.
 class Lookahead {
  public:
-  Lookahead(const SdpaRun& run, const SdpaTask& task, const CacheReader& k, const CacheReader& v)
-      : run_(run), task_(task), k_(k), v_(v), query_(run.problem, task), output_(query_) {}
+  /// With `backward`, O and dO come with the queries, and the output is dQ.
+  Lookahead(const SdpaRun& run, const SdpaTask& task, const CacheReader& k, const CacheReader& v,
+            const SdpaBackwardProblem* backward = nullptr)
+      : run_(run), backward_(backward), task_(task), k_(k), v_(v), query_(run.problem, task), output_(query_) {}
 
   void want_keys(Range keys, int per_step) {
     k_rows_.assign(k_, keys);
@@ -97,7 +99,7 @@ class Lookahead {
   }
 
  private:
-  HWY_INLINE void fetch(SdpaProblem::Operand operand, i64 index, int columns, DType dtype) const {
+  HWY_INLINE void fetch(int operand, i64 index, int columns, DType dtype) const {
     const auto size = static_cast<i64>(size_of(dtype));
     prefetch(run_.operands[operand] + index * size, columns * size);
   }
@@ -110,11 +112,19 @@ class Lookahead {
     if (queries_left_ > 0) {
       --queries_left_;
       fetch(SdpaProblem::kQ, query_.index_in(p.q.strides), p.head_dim, p.dtype);
+      if (backward_ != nullptr) {
+        fetch(SdpaProblem::kO, query_.index_in(p.o.strides), p.v_dim, p.out_dtype);
+        fetch(SdpaBackwardProblem::kDO, query_.index_in(backward_->d_o.strides), p.v_dim, p.dtype);
+      }
       query_.advance();
     }
     if (outputs_left_ > 0) {
       --outputs_left_;
-      fetch(SdpaProblem::kO, output_.index_in(p.o.strides), p.v_dim, p.out_dtype);
+      if (backward_ == nullptr) {
+        fetch(SdpaProblem::kO, output_.index_in(p.o.strides), p.v_dim, p.out_dtype);
+      } else if (backward_->dq) {
+        fetch(SdpaBackwardProblem::kDQ, output_.index_in(backward_->dq->strides), p.head_dim, p.dtype);
+      }
       output_.advance();
     }
     if (mask_rows_left_ > 0) {
@@ -125,6 +135,7 @@ class Lookahead {
   }
 
   const SdpaRun& run_;
+  const SdpaBackwardProblem* backward_;
   const SdpaTask& task_;
   const CacheReader& k_;
   const CacheReader& v_;

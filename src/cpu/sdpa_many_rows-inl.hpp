@@ -13,8 +13,9 @@
 #include <algorithm>
 
 #include "cpu/sdpa_cache-inl.hpp"
-#include "cpu/sdpa_common-inl.hpp"
+#include "cpu/sdpa_dropout-inl.hpp"
 #include "cpu/sdpa_lookahead-inl.hpp"
+#include "cpu/sdpa_panels-inl.hpp"
 #include "cpu/sdpa_scores-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -39,14 +40,14 @@ class ManyRows {
         ahead_(run, task, k_, v_) {}
 
   void run() {
-    const std::span<SdpaPanel> panels = make_panels();
+    const std::span<SdpaPanel> panels = make_panels(run_, task_, scratch_.panels, scratch_.facts);
     Reach reach;
     for (const SdpaPanel& panel : panels) reach.add(panel.reach);
     const Range share = task_.share_of(reach.some);
 
-    for (Range block = first_run(reach, share); !block.empty();) {
+    for (Range block = first_run(run_, reach, share); !block.empty();) {
       const Range rest{block.end, share.end};
-      const Range next = first_run(reach, rest);
+      const Range next = first_run(run_, reach, rest);
       pack_keys(block);
       ahead_.want_keys(next, ceil_div(kMaxRows<2>, static_cast<int>(panels.size())));
       for (SdpaPanel& panel : panels) attend_block(panel, block, rest);
@@ -63,47 +64,20 @@ class ManyRows {
  private:
   static constexpr int kPerWord = HWY_NAMESPACE::kPerWord<kKind>;
 
-  static i64 width_of(const SdpaPanel& panel) { return round_up(panel.rows, kLanes); }
-
-  [[nodiscard]] Range first_run(const Reach& reach, Range limits) const {
-    return reach.first_run(limits, run_.blocking.keys, run_.summaries.granule_log2);
-  }
-
-  /// A single vector makes a poor tile, so the last four are two and two.
-  [[nodiscard]] std::span<SdpaPanel> make_panels() const {
-    SdpaPanel* end = scratch_.panels;
-    for (int row = 0; row < task_.rows;) {
-      const int left = task_.rows - row;
-      const int rows = lesser(left, (ceil_div(left, kLanes) == 4 ? 2 : kMaxVectors) * kLanes);
-      *end++ = {.row = row,
-                .rows = rows,
-                .reach = describe_rows(run_, task_, row, rows, scratch_.facts + row),
-                .started = false};
-      row += rows;
-    }
-    return {scratch_.panels, end};
-  }
-
   /// A panel is read just before its first keys, and written just after its last, while it is in cache.
   void attend_block(SdpaPanel& panel, Range block, Range rest) {
-    Range keys = first_run(panel.reach, block);
-    if (keys.empty()) return;
+    if (first_run(run_, panel.reach, block).empty()) return;
     if (!panel.started) {
       start(panel);
       pack_queries(panel);
       const int next_row = panel.row + panel.rows;
       ahead_.want_queries(next_row, lesser(kMaxVectors * kLanes, task_.rows - next_row));
     }
-    const bool last = first_run(panel.reach, rest).empty();
+    const bool last = first_run(run_, panel.reach, rest).empty();
     if (last) ahead_.want_outputs(panel.row, panel.rows);
-    for (; !keys.empty(); keys = first_run(panel.reach, {keys.end, block.end})) {
-      const int offset = (keys.begin - block.begin) / kPerWord * kPerWord;
-      keys.begin = block.begin + offset;
-      if (width_of(panel) == 3 * kLanes) attend<3>(panel, keys, offset);
-      if (width_of(panel) == 2 * kLanes) attend<2>(panel, keys, offset);
-      if (width_of(panel) == kLanes) attend<1>(panel, keys, offset);
-      panel.started = true;
-    }
+    for_each_run<kKind>(run_, panel, block, [&]<int kVectors>(Range keys, int offset) FUSIUM_LAMBDA {
+      attend<kVectors>(panel, keys, offset);
+    });
     if (last) finish(panel);
   }
 
@@ -122,14 +96,7 @@ class ManyRows {
     for (int first = 0; first < width; first += kLanes) {
       const int count = lesser(task_.rows - row - first, kLanes);
       load_queries(run_, cursor, count, rows);
-      if constexpr (kKind == Words32::pairs) pair_columns(rows, pitch, count, p_.head_dim);
-      std::fill(rows + count * pitch, rows + kLanes * pitch, 0.0F);
-      for (int step = 0; step < qk_steps_; step += kLanes) {
-        Vec square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = load(rows + i * pitch + step);
-        transpose(square);
-        for (int i = 0; i < kLanes; ++i) store(square[i], q + (step + i) * width + first);
-      }
+      pack_lanes<kKind>(rows, pitch, count, p_.head_dim, q + first, width);
     }
   }
 
@@ -138,14 +105,8 @@ class ManyRows {
     if (!p_.v_in_k) v_.convert(block, scratch_.v, v_pitch_);
     if constexpr (kKind == Words32::pairs) {
       const int count = block.end - block.begin;
-      const i64 pitch = p_.v_in_k ? qk_pitch_ : v_pitch_;
-      for (int row = 0; row < count; row += 2) {
-        const float* source = (p_.v_in_k ? scratch_.k : scratch_.v) + row * pitch;
-        for (int i = 0; i < p_.v_dim; i += kLanes) {
-          const Vec second = row + 1 < count ? load(source + pitch + i) : hn::Zero(kF);
-          store(make_pairs(load(source + i), second), scratch_.v + row / 2 * v_pitch_ + i);
-        }
-      }
+      pair_rows(p_.v_in_k ? scratch_.k : scratch_.v, p_.v_in_k ? qk_pitch_ : v_pitch_, count, p_.v_dim, scratch_.v,
+                v_pitch_);
       pair_columns(scratch_.k, qk_pitch_, count, p_.head_dim);
     }
   }
@@ -165,6 +126,9 @@ class ManyRows {
       find_max<kVectors>(count, max);
     }
     weigh<kVectors>(row, count, max, shrink);
+    if (run_.rules.dropout.threshold != 0)
+      drop_in_panel<kKind>(run_.rules.dropout, scratch_.facts + row, panel.rows, keys, kVectors * kLanes,
+                           scratch_.scores);
     add_values<kVectors>(panel, values_ + offset / kPerWord * values_pitch_, count, shrink);
   }
 
@@ -256,12 +220,7 @@ class ManyRows {
     float* const rows = scratch_.rows;
     RowCursor cursor(p_, task_, row);
     for (int first = 0; first < width; first += kLanes) {
-      for (int column = 0; column < p_.v_dim; column += kLanes) {
-        Vec square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = load(o + (column + i) * width + first);
-        transpose(square);
-        for (int i = 0; i < kLanes; ++i) store(square[i], rows + i * pitch + column);
-      }
+      lanes_to_rows(o + first, width, p_.v_dim, rows, pitch);
       for (int i = 0; i < lesser(task_.rows - row - first, kLanes); ++i, cursor.advance()) {
         finish_row(run_, parts_, row + first + i, cursor, rows + i * pitch, scratch_.max[row + first + i],
                    scratch_.sum[row + first + i]);

@@ -40,6 +40,7 @@ struct RowFacts {
   int diagonal;  ///< The key from which ALiBi measures.
   float slope;
   i64 mask_start;
+  DropoutRow draws;
 };
 
 /// The keys that a set of rows has to visit.
@@ -74,14 +75,17 @@ struct Reach {
 /// Fills in the facts of a task's `count` rows from `row` on.
 inline Reach describe_rows(const SdpaRun& run, const SdpaTask& task, int row, int count, RowFacts* facts) {
   const SideTensor& slopes = run.rules.slopes;
+  const Dropout& dropout = run.rules.dropout;
   Reach reach;
   RowCursor cursor(run.problem, task, row);
   for (int i = 0; i < count; ++i, cursor.advance()) {
     const RowKeys keys = run.keys_of(task.visibility, task.batch, cursor.head(), cursor.position());
-    facts[i] = {.keys = keys.range,
-                .diagonal = cursor.position() + task.visibility.diagonal,
-                .slope = slopes.data != nullptr ? slopes.at(task.batch, cursor.head()) : 0,
-                .mask_start = cursor.index_in(run.rules.mask.strides)};
+    facts[i] = {
+        .keys = keys.range,
+        .diagonal = cursor.position() + task.visibility.diagonal,
+        .slope = slopes.data != nullptr ? slopes.at(task.batch, cursor.head()) : 0,
+        .mask_start = cursor.index_in(run.rules.mask.strides),
+        .draws = dropout.threshold != 0 ? dropout.row(task.batch, cursor.head(), cursor.position()) : DropoutRow{}};
     reach.add({.some = keys.range, .all = keys.range, .occupied = keys.occupied, .uneven = keys.uneven});
   }
   return reach;

@@ -43,8 +43,10 @@ class ScoreChanges {
   }
 
   /// For `count` rows across the lanes, and a key every `width` floats. `buffer` has room for a vector of rows' keys.
-  HWY_NOINLINE void apply_to_panel(const RowFacts* rows, int count, i64 width, float* scores, float* buffer) const {
-    const Vec gain = rescale(scores, count_ * width);
+  /// `cap_slopes`, if given, gets the softcap's derivative at each score.
+  HWY_NOINLINE void apply_to_panel(const RowFacts* rows, int count, i64 width, float* scores, float* buffer,
+                                   float* cap_slopes = nullptr) const {
+    const Vec gain = rescale(scores, count_ * width, cap_slopes);
     for (int first = 0; first < count; first += kLanes) {
       const int last = lesser(count - first, kLanes) - 1;
       if (biased()) add_biases(rows + first, last, gain, width, scores + first, buffer);
@@ -56,7 +58,7 @@ class ScoreChanges {
   [[nodiscard]] bool biased() const { return masked_ || rules_.slopes.data != nullptr; }
 
   /// Applies the scale and the softcap, but for a factor that it leaves to add_bias, if that follows.
-  HWY_INLINE Vec rescale(float* scores, i64 count) const {
+  HWY_INLINE Vec rescale(float* scores, i64 count, float* cap_slopes = nullptr) const {
     const float cap = rules_.softcap;
     if (cap != 0) {
       constexpr int kTogether = 3;
@@ -64,9 +66,13 @@ class ScoreChanges {
       const float inner = gain_ / cap;
       for (float* at = scores; at < scores + count; at += kTogether * kLanes) {
         const auto products = Bundle<kTogether>::of([&](int i) FUSIUM_LAMBDA { return load(at + i * kLanes); });
-        const Bundle<kTogether> capped = tanh(products * inner) * cap;
+        const Bundle<kTogether> capped = tanh(products * inner);
         FUSIUM_UNROLL
-        for (int i = 0; i < kTogether; ++i) store(capped[i], at + i * kLanes);
+        for (int i = 0; i < kTogether; ++i) store(hn::Mul(capped[i], splat(cap)), at + i * kLanes);
+        if (cap_slopes == nullptr) continue;
+        FUSIUM_UNROLL
+        for (int i = 0; i < kTogether; ++i)
+          store(hn::NegMulAdd(capped[i], capped[i], splat(1)), cap_slopes + (at - scores) + i * kLanes);
       }
       return splat(1);
     }

@@ -114,7 +114,7 @@ class SdpaBackward : public testing::TestWithParam<SdpaCase> {
 
 TEST_P(SdpaBackward, OnCpu) {
   ASSERT_NO_FATAL_FAILURE(prepare());
-  EXPECT_TRUE(check(reference()));
+  for_each_cpu_target([&](const Target& target) { EXPECT_TRUE(check(target)); });
 }
 
 TEST_P(SdpaBackward, OnGpu) {
