@@ -1,8 +1,11 @@
 """Attention, and the joining of its partial results."""
 
+import secrets
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal
+
+import numpy as np
 
 from fusium import _native
 from fusium._arrays import NUMPY, Arrays, Nibbles, all_as_numpy, as_numpy, is_torch, restorer
@@ -11,8 +14,8 @@ from fusium._quantized import Quantized
 
 Causal = bool | Literal["top_left", "bottom_right"]
 Window = tuple[int | None, int | None]
-Settings = tuple[int, float | None, bool, int | None, int | None, float | None]
-"""The options that are not arrays: causal, scale, invert_scale, the window's two sides, and softcap."""
+Settings = tuple[int, float | None, bool, int | None, int | None, float | None, float]
+"""The options that are not arrays: causal, scale, invert_scale, the window's two sides, softcap and dropout."""
 
 _CAUSAL = {False: 0, True: 1, "top_left": 1, "bottom_right": 2}
 _OPTIONAL = ("mask", "alibi", "sinks", "q_lengths", "kv_lengths", "q_offsets", "kv_offsets", "page_table")
@@ -32,6 +35,8 @@ def sdpa(
     softcap: float | None = None,
     alibi: Any = None,
     sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
     q_lengths: Any = None,
     kv_lengths: Any = None,
     q_offsets: Any = None,
@@ -55,6 +60,9 @@ def sdpa(
         softcap: A scaled score s becomes softcap * tanh(s / softcap), before any mask.
         alibi: (..., Hq). Takes slope * |distance from the diagonal| off each score.
         sinks: (..., Hq). A logit that joins only the softmax's sum.
+        dropout: The probability that a weight is zeroed. The others are divided by 1 - dropout.
+        seed: Chooses dropout's mask: an integer, (seed, offset), or an int64 array of those two. By default each call
+            draws one, from PyTorch's generator if q is a tensor.
         q_lengths: int32 or int64, one for each batch entry. Rows past it get zeros.
         kv_lengths: Likewise. What lies past it never affects a result.
         q_offsets: (B + 1,): where each sequence starts in a packed q of shape (Hq, tokens, D).
@@ -64,19 +72,25 @@ def sdpa(
         out: Where to write the result, in its own type and strides.
 
     Returns:
-        (..., Hq, Lq, Dv), of q's kind and laid out like q; or that and the LSE.
+        (..., Hq, Lq, Dv), of q's kind and laid out like q; or that and the LSE. On PyTorch tensors both are
+        differentiable in q, k, v, an additive mask and the sinks.
     """
     optional: tuple[Any, ...] = ()
     if not (mask is alibi is sinks is q_lengths is kv_lengths is q_offsets is kv_offsets is page_table is None):
         optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
-    arrays, nibbles, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap)
+    arrays, nibbles, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap, dropout)
     if is_torch(q):
         import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
 
+        if dropout:
+            arrays["seed"] = tensors.seed_tensor(q, seed)
         return tensors.sdpa(arrays, nibbles, settings, return_lse, out)
 
+    if dropout:
+        numbers = seed_numbers(secrets.randbits(64) if seed is None else seed)
+        arrays["seed"] = seed if numbers is None else np.array(numbers, np.uint64).view(np.int64)
     target = None if out is None else as_numpy("out", out, written=True)
-    results = _native.sdpa(NUMPY, all_as_numpy(arrays), nibbles, settings, return_lse, target)
+    results = _native.sdpa(NUMPY, all_as_numpy(arrays), nibbles, settings, 2 if return_lse else 1, target)
     restore = restorer(q)
     o = restore(results[0]) if out is None else out
     return (o, restore(results[1])) if return_lse else o
@@ -114,6 +128,7 @@ def sdpa_arguments(
     invert_scale: bool,
     window: Window | None,
     softcap: float | None,
+    dropout: float,
 ) -> tuple[Arrays, Nibbles, Settings]:
     """Returns them as the native module takes them. `optional` has the arrays that _OPTIONAL names, or is empty."""
     arrays = {"q": q, "k": k, "v": v}
@@ -130,8 +145,20 @@ def sdpa_arguments(
         arrays["scale"], scale = scale, None
     if softcap is not None and not isinstance(softcap, (float, int, Real)):
         raise Error(f"softcap is a {type(softcap).__name__}; expected a number")
+    if not isinstance(dropout, (float, int, Real)) or not 0 <= dropout <= 1:
+        raise Error(f"dropout is {dropout!r:.60}; expected a probability, from 0 to 1")
     left, right = (None, None) if window is None else _sides(window)
-    return arrays, nibbles, (_CAUSAL[causal], scale, bool(invert_scale), left, right, softcap)
+    return arrays, nibbles, (_CAUSAL[causal], scale, bool(invert_scale), left, right, softcap, float(dropout))
+
+
+def seed_numbers(seed: Any) -> tuple[int, int] | None:
+    """Returns the seed and the offset as unsigned 64-bit numbers, or None if `seed` is an array that holds them."""
+    pair = seed if isinstance(seed, (tuple, list)) else (seed, 0)
+    if len(pair) == 2 and all(isinstance(number, (int, Integral)) for number in pair):
+        return int(pair[0]) % (1 << 64), int(pair[1]) % (1 << 64)
+    if not hasattr(seed, "shape"):
+        raise Error(f"seed is {seed!r:.60}; expected an integer, (seed, offset), or an int64 array of those two")
+    return None
 
 
 def merge_arguments(outputs: Iterable[Any], lses: Iterable[Any]) -> Arrays:

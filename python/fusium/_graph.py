@@ -6,7 +6,7 @@ from typing import Any
 
 from fusium import _native
 from fusium._arrays import DTYPE_CODES, NUMPY, Arrays, Host, as_numpy, is_torch
-from fusium._attention import Causal, Window, merge_arguments, sdpa_arguments
+from fusium._attention import Causal, Window, merge_arguments, sdpa_arguments, seed_numbers
 from fusium._cache import store_arguments
 from fusium._constant import Constant
 from fusium._errors import Error
@@ -35,6 +35,14 @@ def _checked(tensors: Arrays) -> Arrays:
                 f"'{name}' is a {type(tensor).__name__}; expected a tensor that the graph has made, not an array"
             )
     return tensors
+
+
+def _take_seed(tensors: Arrays, dropout: float, seed: Any) -> tuple[int, int]:
+    """Returns the seed and the offset. A tensor that holds them joins the others instead."""
+    numbers = seed_numbers(seed) if dropout else (0, 0)
+    if numbers is None:
+        tensors["seed"] = seed
+    return numbers or (0, 0)
 
 
 def _pairs(tensor: Tensor | Quantized, array: Any) -> list[tuple[Tensor, Any]]:
@@ -138,17 +146,63 @@ class Graph:
         softcap: float | None = None,
         alibi: Tensor | None = None,
         sinks: Tensor | None = None,
+        dropout: float = 0.0,
+        seed: int | tuple[int, int] | Tensor | None = None,
         q_lengths: Tensor | None = None,
         kv_lengths: Tensor | None = None,
         q_offsets: Tensor | None = None,
         kv_offsets: Tensor | None = None,
         page_table: Tensor | None = None,
+        return_lse_rest: bool = False,
         name: str = "",
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the output and the LSE."""
+    ) -> tuple[Tensor, ...]:
+        """Returns the output, the LSE and, if asked, what rounding the LSE lost. Dropout needs a `seed`."""
         optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
-        tensors, _, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap)
-        return self._graph.sdpa(_checked(tensors), settings, name)
+        tensors, _, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap, dropout)
+        numbers = _take_seed(tensors, dropout, seed)
+        return tuple(self._graph.sdpa(_checked(tensors), settings, numbers, name)[: 3 if return_lse_rest else 2])
+
+    def sdpa_backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        forward: Sequence[Tensor],
+        d_o: Tensor,
+        *,
+        d_lse: Tensor | None = None,
+        mask: Tensor | None = None,
+        causal: Causal = False,
+        scale: float | Tensor | None = None,
+        invert_scale: bool = False,
+        window: Window | None = None,
+        softcap: float | None = None,
+        alibi: Tensor | None = None,
+        sinks: Tensor | None = None,
+        dropout: float = 0.0,
+        seed: int | tuple[int, int] | Tensor | None = None,
+        q_lengths: Tensor | None = None,
+        kv_lengths: Tensor | None = None,
+        q_offsets: Tensor | None = None,
+        kv_offsets: Tensor | None = None,
+        deterministic: bool = False,
+        name: str = "",
+    ) -> dict[str, Tensor]:
+        """Takes what `sdpa` returned for the same arguments as `forward`, and the gradients of its output and LSE.
+
+        Returns:
+            The gradients by name: of "q", "k" and "v", and of an additive "mask" and the "sinks" if there are any. All
+            but the mask's have the whole batch and every head. Only those that an output needs are computed.
+        """
+        if not isinstance(forward, (tuple, list)) or len(forward) not in (2, 3):
+            raise Error(f"forward is {forward!r:.60}; expected (o, lse) or (o, lse, lse_rest)")
+        optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, None
+        tensors, _, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap, dropout)
+        tensors.update(zip(("o", "lse", "lse_rest"), forward, strict=False), d_o=d_o)
+        if d_lse is not None:
+            tensors["d_lse"] = d_lse
+        numbers = _take_seed(tensors, dropout, seed)
+        return self._graph.sdpa_backward(_checked(tensors), settings, numbers, bool(deterministic), name)
 
     def merge(self, outputs: Sequence[Tensor], lses: Sequence[Tensor], *, name: str = "") -> tuple[Tensor, Tensor]:
         """Returns the output and the LSE of attention over all of the parts' keys."""

@@ -33,16 +33,23 @@ Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const s
 /// A node's tensors, by the names of Python's arguments. Quantized ones add "<name>.scales" and "<name>.zero_points".
 using NamedTensors = std::map<std::string, Tensor>;
 
-/// fusium._attention.Settings: causal, scale, invert_scale, the window's two sides, and softcap.
+/// fusium._attention.Settings: causal, scale, invert_scale, the window's two sides, softcap and dropout.
 using AttentionSpec = std::tuple<int, std::optional<double>, bool, std::optional<std::int64_t>,
-                                 std::optional<std::int64_t>, std::optional<double>>;
+                                 std::optional<std::int64_t>, std::optional<double>, double>;
+/// Dropout's seed and offset, to which a tensor "seed" is added.
+using Seed = std::tuple<std::uint64_t, std::uint64_t>;
 
 /// fusium._quantized.Format: the data's type, a Per or else the columns of a group, and the scales' and zero points'
 /// types.
 using QuantizeSpec = std::tuple<int, std::optional<int>, std::int64_t, int, std::optional<int>>;
 
-std::tuple<Tensor, Tensor> add_sdpa(Graph& graph, const NamedTensors& tensors, const AttentionSpec& spec,
-                                    const std::string& name);
+/// Returns the output, the LSE and its rest.
+std::vector<Tensor> add_sdpa(Graph& graph, const NamedTensors& tensors, const AttentionSpec& spec, const Seed& seed,
+                             const std::string& name);
+/// `tensors` also has "o", "lse" and "d_o", and may have "lse_rest" and "d_lse". The gradients have their inputs'
+/// names.
+NamedTensors add_sdpa_backward(Graph& graph, const NamedTensors& tensors, const AttentionSpec& spec, const Seed& seed,
+                               bool deterministic, const std::string& name);
 void add_store(Graph& graph, const NamedTensors& tensors, const std::string& name);
 /// Returns the data, the scales and any zero points.
 std::vector<Tensor> add_quantize(Graph& graph, const Tensor& x, const QuantizeSpec& spec, const std::string& name);

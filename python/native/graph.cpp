@@ -113,6 +113,7 @@ void bind_graph(nb::module_& module) {
       .def("constant", [](Graph& self, std::string name,
                           const ConstantArray& weight) { return self.constant(std::move(name), weight.constant); })
       .def("sdpa", add_sdpa)
+      .def("sdpa_backward", add_sdpa_backward)
       .def("store", add_store)
       .def("quantize", add_quantize)
       .def("merge", [](Graph& self, const std::vector<Tensor>& parts,

@@ -127,6 +127,23 @@ TEST_P(SdpaBackward, OnGpu) {
 INSTANTIATE_TEST_SUITE_P(Cases, SdpaBackward, testing::ValuesIn(sdpa_backward_cases()),
                          testing::PrintToStringParamName());
 
+TEST(SdpaBackwardSchedule, ManyThreadsShareTheSumsOfFewHeads) {
+  SdpaCase c{.name = "", .batch = 2, .heads = 2, .kv_heads = 1, .q_len = 330, .kv_len = 150, .head_dim = 16};
+  c.sinks = PerHeadCase();
+  c.backward = BackwardCase();
+  for (const std::string_view spans : {"k", "hqk", "bqk"}) {
+    c.mask = MaskCase{.pattern = Pattern::scattered, .type = MaskType::f32, .spans = spans, .shown = Shown::bias};
+    SdpaInputs inputs = make_inputs(c);
+    const SdpaGradientValues expected = exact_gradients(c, inputs);
+    for (const int threads : {5, 8}) {
+      const Target target{.device = Device::cpu({.threads = threads}), .engine = "simd"};
+      const SdpaGradientValues gradients = differentiate(c, inputs, target).value_or(SdpaGradientValues());
+      for (const auto& [letter, values] : expected)
+        EXPECT_LE(relative_error(gradients.at(letter), values), 3e-6) << spans << ", " << threads << ": d" << letter;
+    }
+  }
+}
+
 class SdpaBackwardKernels : public testing::TestWithParam<SdpaCase> {};
 
 TEST_P(SdpaBackwardKernels, CompileCleanly) { expect_clean_kernels(BackwardGraph(GetParam()).graph); }

@@ -35,6 +35,39 @@ TEST_F(SdpaValidation, Masks) {
   EXPECT_TRUE(refuses({.mask = Graph().input("mask", {boolean, {8, 32}})}, {"'mask'", "another graph"}));
 }
 
+TEST_F(SdpaValidation, Dropout) {
+  EXPECT_TRUE(refuses({.dropout = 1.5}, {"dropout is 1.5", "from 0 to 1"}));
+  EXPECT_TRUE(refuses({.dropout = NAN}, {"dropout is nan"}));
+  EXPECT_TRUE(refuses({.dropout = 0.1, .seed_tensor = input(s32, {2})}, {"the seed, is s32", "s64"}));
+  EXPECT_TRUE(refuses({.dropout = 0.1, .seed_tensor = input(s64, {1})}, {"(1) is the seed", "a seed and an offset"}));
+}
+
+TEST_F(SdpaValidation, TheBackwardPass) {
+  const SdpaResult forward = graph_.sdpa(q_, k_, v_);
+  const auto rejects = [&](const SdpaResult& result, const Tensor& d_o, const std::vector<std::string>& parts) {
+    return throws([&] { graph_.sdpa_backward(q_, k_, v_, result, d_o); }, ErrorCode::invalid_argument, parts);
+  };
+  EXPECT_TRUE(rejects(forward, input(f32, {2, 4, 8, 64}), {"the output's gradient, is f32", "f16"}));
+  EXPECT_TRUE(rejects(forward, input(f16, {4, 8, 64}), {"(4, 8, 64) is the output's gradient", "(2, 4, 8, 64)"}));
+  EXPECT_TRUE(rejects({forward.o, input(f32, {2, 4, 7})}, forward.o, {"is the LSE", "(2, 4, 8)"}));
+  EXPECT_TRUE(rejects({forward.o, forward.lse, input(f16, {2, 4, 8})}, forward.o, {"the LSE's rest, is f16"}));
+
+  EXPECT_TRUE(throws([&] { graph_.sdpa_backward(q_, k_, v_, forward, forward.o, {.page_table = input(s32, {2, 1})}); },
+                     ErrorCode::unsupported, {"paged cache", "no gradient"}));
+  const SdpaOptions quantized{.k_quantization = Quantization{.scales = input(f32, {1})}};
+  EXPECT_TRUE(throws([&] { graph_.sdpa_backward(q_, cache(s8, {2, 2, 32, 64}), v_, forward, forward.o, quantized); },
+                     ErrorCode::unsupported, {"quantized cache", "no gradient"}));
+}
+
+TEST_F(SdpaValidation, AMasksGradientIsNotSummedAcrossCalls) {
+  const Tensor x = input(f32, {2, 3, 1, 8, 8});
+  const SdpaOptions options{.mask = graph_.input("mask", {f32, {3, 1, 8, 8}})};
+  const SdpaGradients gradients = graph_.sdpa_backward(x, x, x, graph_.sdpa(x, x, x, options), x, options);
+  graph_.output(gradients.d_mask.value_or(Tensor()));
+  EXPECT_TRUE(
+      throws([&] { (void)graph_.build(Device::cpu()); }, ErrorCode::unsupported, {"'mask'", "expand", "(2, 3)"}));
+}
+
 TEST_F(SdpaValidation, WindowsAndScores) {
   EXPECT_TRUE(refuses({.window = {.left = -1}}, {"left side is -1", "at least 0"}));
   EXPECT_TRUE(refuses({.window = {.right = -2}}, {"right side is -2", "at least 0"}));

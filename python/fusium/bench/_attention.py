@@ -40,8 +40,6 @@ class Attention:
     """A Benchmark. Its inputs are q, k and v, and then the parts of any quantized k and v, which those two equal."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        if case["backward"]:
-            raise Error("Fusium does not have attention's backward pass", "unsupported")
         self.case, self.device = case, device
         self.dtype = case.choice("dtype", DTYPES)
         self.bshd = case.choice("layout", {"bhsd": False, "bshd": True})
@@ -53,14 +51,8 @@ class Attention:
             raise Error(f"case {case.name!r} has page_size {case['page_size']}; expected a divisor of kv_len")
 
     def make_inputs(self) -> Inputs:
-        def tensor(heads: str, length: str, size: str) -> Tensor:
-            middle = (length, heads) if self.bshd else (heads, length)
-            shape = [self.case[field] for field in ("batch", *middle, size)]
-            values = torch.randn(shape, dtype=self.dtype, device=self.device)
-            return values.transpose(1, 2) if self.bshd else values
-
-        q, k = tensor("heads", "q_len", "head_dim"), tensor("kv_heads", "kv_len", "head_dim")
-        v = k[..., : self.case["v_dim"]] if self.case.get("v_in_k") else tensor("kv_heads", "kv_len", "v_dim")
+        q, k = self._random("heads", "q_len", "head_dim"), self._random("kv_heads", "kv_len", "head_dim")
+        v = k[..., : self.case["v_dim"]] if self.case.get("v_in_k") else self._random("kv_heads", "kv_len", "v_dim")
         parts: list[Tensor] = []
         for cache in (k, v) if self.case.get("kv_dtype") else ():
             quantized = fusium.quantize(cache, self.case["kv_dtype"], self.case["group"])
@@ -103,11 +95,23 @@ class Attention:
             rows = torch.arange(length, device=self.device)[:: -(-length // _SAMPLED_ROWS)]
             start = _starts(self.masking.q_lengths)[batch]
             result = output[heads, rows + start] if self.case.get("packed") else output[batch, heads, rows]
-            formulas = (self._formula(inputs, batch, heads, rows, dtype) for dtype in (self.dtype, torch.float64))
+            dtypes = self.dtype, torch.float64
+            formulas = (self._formula(inputs, self.masking.bias, (batch, heads, rows), dtype) for dtype in dtypes)
             samples.append([tensor.flatten() for tensor in (result, *formulas)])
         return error_and_limit(*map(torch.cat, zip(*samples, strict=True)))
 
-    def _formula(self, inputs: Inputs, batch: int, heads: slice, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    def _random(self, heads: str, length: str, size: str) -> Tensor:
+        middle = (length, heads) if self.bshd else (heads, length)
+        shape = [self.case[field] for field in ("batch", *middle, size)]
+        values = torch.randn(shape, dtype=self.dtype, device=self.device)
+        return values.transpose(1, 2) if self.bshd else values
+
+    def _formula(
+        self, inputs: Inputs, bias: Tensor | None, sample: tuple[int, slice, Tensor], dtype: torch.dtype
+    ) -> Tensor:
+        """The sample is a batch entry, some heads of the last KV head, and rows."""
+        batch, heads, rows = sample
+
         def last_head(cache: Any) -> Tensor:
             own = _each_part(cache, lambda part: part[batch % len(part), -1])
             values: Tensor = own.dequantize() if isinstance(own, Quantized) else own
@@ -117,8 +121,8 @@ class Attention:
         scores = inputs[0][batch, heads, rows].to(dtype) @ k.T * k.shape[-1] ** -0.5
         if softcap := self.case.get("softcap"):
             scores = softcap * torch.tanh(scores / softcap)
-        if self.masking.bias is not None:
-            scores += self.masking.bias[0, heads, rows]
+        if bias is not None:
+            scores += bias[0, heads, rows]
         if (visible := self.masking.rule()) is not None:
             scores.masked_fill_(
                 ~visible(batch, None, rows[:, None], torch.arange(len(k), device=self.device)), -torch.inf

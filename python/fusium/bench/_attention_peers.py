@@ -98,8 +98,8 @@ class AttentionPeers:
             sizes = self.case["q_len"], self.case["kv_len"]
             options["block_mask"] = create_block_mask(rule, batch, None, *sizes, self.masking.device)
         if self.masking.bias is not None:
-            bias = self.masking.bias[0]
-            options["score_mod"] = lambda score, batch, head, row, key: score + bias[head, row, key]
+            bias = self.masking.bias
+            options["score_mod"] = lambda score, batch, head, row, key: score + bias[0, head, row, key]
         return functools.partial(torch.compile(flex_attention, dynamic=False), **options)
 
     def _outside_masks(self) -> list[torch.Tensor]:

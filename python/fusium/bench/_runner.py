@@ -14,13 +14,14 @@ from rich.progress import Progress
 import fusium
 from fusium._errors import Error
 from fusium.bench._attention import Attention
+from fusium.bench._attention_training import AttentionTraining
 from fusium.bench._report import Result, draw_chart, table
 from fusium.bench._timing import input_sets, time_on_cpu, time_on_gpu
 from fusium.bench._weighted import Weighted
 from fusium.bench._workloads import Benchmark, Call, Case, Contender, Inputs, read_cases
 
 _OPERATIONS: dict[str, Callable[[Case, torch.device], Benchmark]] = {
-    "sdpa": Attention,
+    "sdpa": lambda case, device: (AttentionTraining if case["backward"] else Attention)(case, device),
     "linear": Weighted,
     "conv": Weighted,
 }

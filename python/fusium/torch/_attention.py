@@ -4,13 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusium import _native
+from fusium._arrays import Arrays
+from fusium._attention import Settings
 from fusium._errors import Error
+from fusium.torch import _attention_gradients
 from fusium.torch._host import TORCH
-from fusium.torch._tensors import wants_gradient
+from fusium.torch._tensors import seed_tensor, wants_gradient
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_MASK_COLUMNS = 256
 
 
 def _backend_is_chosen() -> bool:
@@ -18,6 +23,50 @@ def _backend_is_chosen() -> bool:
     return not (
         flags._get_flash_sdp_enabled() and flags._get_mem_efficient_sdp_enabled() and flags._get_math_sdp_enabled()
     )
+
+
+def _dropout_mask(weights: Tensor, settings: Settings, seed: Tensor) -> Tensor:
+    """Returns which of the weights dropout keeps. Flat attention to the rows of an identity matrix shows them."""
+    rows, keys = weights.shape[:-1], weights.shape[-1]
+    zero = weights.new_zeros((), dtype=torch.float32)
+    positions = torch.arange(keys, device=weights.device)
+    arrays = {"q": zero.expand(*rows, 1), "k": zero.expand(keys, 1), "seed": seed}
+    flat = 0, None, False, None, None, None, settings[-1]
+    parts = [
+        _native.sdpa(TORCH, arrays | {"v": (positions[:, None] == some).float()}, {}, flat, 1, None)[0] != 0
+        for some in positions.split(_MASK_COLUMNS)
+    ]
+    return torch.cat(parts, -1)
+
+
+def _formula(arrays: Arrays, settings: Settings) -> Tensor:
+    """Is a served call again, on PyTorch's math backend, which can be differentiated twice and batched."""
+    mask = arrays.get("mask")
+    causal, scale, *_, dropout = settings
+    dtype, heads = arrays["o"].dtype, arrays["o"].shape[-3:-2]
+    q, k, v = (_with_heads(arrays[name].float(), heads) for name in "qkv")
+    if mask is not None:
+        mask = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+    q = q.expand(*arrays["o"].shape[:-2], -1, -1)
+    weights = torch.ops.aten._scaled_dot_product_attention_math(q, k, v, mask, 0.0, bool(causal), scale=scale)[1]
+    if dropout:
+        weights = weights * _dropout_mask(weights, settings, arrays["seed"]) * (1 / (1 - dropout) if dropout < 1 else 0)
+    result: Tensor = (weights @ v).to(dtype)
+    return result
+
+
+def _with_heads(tensor: Tensor, heads: torch.Size) -> Tensor:
+    """Repeats each head for its group."""
+    if tensor.dim() < 3 or tensor.shape[-3] in (1, heads[0]):
+        return tensor
+    return tensor.repeat_interleave(heads[0] // tensor.shape[-3], -3)
+
+
+def _run(arrays: Arrays, settings: Settings) -> list[Any]:
+    if not wants_gradient(*arrays.values()):
+        return _native.sdpa(TORCH, arrays, {}, settings, 1, None)
+    o, _, engine = _attention_gradients.attend(arrays, settings, _formula)
+    return [o, engine]
 
 
 def serve(
@@ -38,10 +87,8 @@ def serve(
         if is_causal or attn_mask.dim() < 2:
             raise Error("sdpa: its attn_mask is beside is_causal, or has fewer than two dimensions", "unsupported")
         arrays["mask"] = attn_mask
-    if dropout_p != 0:
-        raise Error("sdpa: it has dropout", "unsupported")
-    if wants_gradient(*arrays.values()):
-        raise Error("sdpa: it needs a gradient", "unsupported")
+    if forward_ad._current_level >= 0 and wants_gradient(*arrays.values()):
+        raise Error("sdpa: it needs a gradient under forward-mode AD", "unsupported")
     if _backend_is_chosen():
         raise Error("sdpa: a backend is chosen with sdpa_kernel", "unsupported")
     q, k, v = query.shape, key.shape, value.shape
@@ -51,4 +98,14 @@ def serve(
             raise Error("sdpa: the numbers of heads do not agree with enable_gqa")
     elif enable_gqa:
         raise Error("sdpa: enable_gqa needs a dimension of heads")
-    return _native.sdpa(TORCH, arrays, {}, (int(is_causal), scale, False, None, None, None), False, None)
+    settings = int(is_causal), scale, False, None, None, None, dropout_p
+    if dropout_p == 0:
+        return _run(arrays, settings)
+    generator = torch.cuda.default_generators[query.get_device()] if query.is_cuda else torch.default_generator
+    state = None if query.is_cuda and torch.cuda.is_current_stream_capturing() else generator.get_state()
+    try:
+        return _run(arrays | {"seed": seed_tensor(query, None)}, settings)
+    except Error:
+        if state is not None:  # PyTorch then drops the weights that it would have without Fusium.
+            generator.set_state(state)
+        raise

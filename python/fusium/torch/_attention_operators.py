@@ -17,14 +17,15 @@ def flattened(arrays: Arrays, nibbles: Nibbles) -> tuple[str, list[Tensor], list
     return " ".join(list(arrays)), list(arrays.values()), numbers
 
 
-def _restored(names: str, tensors: list[Tensor], numbers: list[int]) -> tuple[Arrays, Nibbles]:
+def restored(names: str, tensors: list[Tensor], numbers: list[int]) -> tuple[Arrays, Nibbles]:
+    """Undoes `flattened`."""
     keys = names.split()
     nibbles = {keys[numbers[i]]: (numbers[i + 1], numbers[i + 2]) for i in range(0, len(numbers), 3)}
     return dict(zip(keys, tensors, strict=True)), nibbles
 
 
-def _sdpa_results(arrays: Arrays, nibbles: Nibbles, return_lse: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Allocates the operator's results, by a rule that holds for symbolic sizes too."""
+def _sdpa_output(arrays: Arrays, nibbles: Nibbles, dtype: torch.dtype) -> Tensor:
+    """Allocates the operator's output, by a rule that holds for symbolic sizes too."""
     q, k, v = arrays["q"], arrays["k"], arrays["v"]
     batches: list[Any] = [k.shape[:-3], v.shape[:-3]]
     if "q_offsets" in arrays:
@@ -38,10 +39,8 @@ def _sdpa_results(arrays: Arrays, nibbles: Nibbles, return_lse: bool, dtype: tor
     rows = (*leading, *([max(heads)] if heads else [1] if leading else []), q.shape[-2])
     columns = nibbles["v"][1] if "v" in nibbles else v.shape[-1]
     if q.dim() == len(rows) + 1 > 2 and q.stride(-3) < q.stride(-2):
-        o = q.new_empty((*rows[:-2], rows[-1], rows[-2], columns), dtype=dtype).transpose(-3, -2)
-    else:
-        o = q.new_empty((*rows, columns), dtype=dtype)
-    return o, q.new_empty(rows if return_lse else (0,), dtype=torch.float32)
+        return q.new_empty((*rows[:-2], rows[-1], rows[-2], columns), dtype=dtype).transpose(-3, -2)
+    return q.new_empty((*rows, columns), dtype=dtype)
 
 
 @torch.library.custom_op("fusium::sdpa", mutates_args=())
@@ -55,23 +54,26 @@ def sdpa(
     left: int | None,
     right: int | None,
     softcap: float | None,
-    return_lse: bool,
+    dropout: float,
+    count: int,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    arrays, nibbles = _restored(names, tensors, numbers)
-    o, no_lse = _sdpa_results(arrays, nibbles, False, dtype)
-    results = _native.sdpa(TORCH, arrays, nibbles, (causal, scale, invert_scale, left, right, softcap), return_lse, o)
-    return o, results[1] if return_lse else no_lse
+) -> list[Tensor]:
+    """Returns the first `count` of the output, the LSE and its rest."""
+    arrays, nibbles = restored(names, tensors, numbers)
+    settings = causal, scale, invert_scale, left, right, softcap, dropout
+    return _native.sdpa(TORCH, arrays, nibbles, settings, count, _sdpa_output(arrays, nibbles, dtype))[:-1]
 
 
 @sdpa.register_fake
-def _(names: str, tensors: list[Tensor], numbers: list[int], *rest: Any) -> tuple[Tensor, Tensor]:
-    return _sdpa_results(*_restored(names, tensors, numbers), *rest[-2:])
+def _(names: str, tensors: list[Tensor], numbers: list[int], *rest: Any) -> list[Tensor]:
+    count, dtype = rest[-2:]
+    o = _sdpa_output(*restored(names, tensors, numbers), dtype)
+    return [o, *(o.new_empty(o.shape[:-1], dtype=torch.float32) for _ in range(count - 1))]
 
 
 @torch.library.custom_op("fusium::merge", mutates_args=())
 def merge(names: str, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
-    o, lse, _ = _native.merge(TORCH, _restored(names, parts, [])[0], torch.empty_like(parts[0]))
+    o, lse, _ = _native.merge(TORCH, restored(names, parts, [])[0], torch.empty_like(parts[0]))
     return o, lse
 
 
@@ -82,7 +84,7 @@ def _(names: str, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("fusium::store", mutates_args=("cache",))
 def store(names: str, inputs: list[Tensor], cache: list[Tensor], numbers: list[int]) -> None:
-    _native.store(TORCH, *_restored(names, inputs + cache, numbers))
+    _native.store(TORCH, *restored(names, inputs + cache, numbers))
 
 
 @torch.library.custom_op("fusium::quantize", mutates_args=())

@@ -8,12 +8,12 @@ from torch.autograd import forward_ad
 
 from fusium import _native
 from fusium._arrays import Arrays, Nibbles
-from fusium._attention import Settings
+from fusium._attention import Settings, seed_numbers
 from fusium._constant import Constant
 from fusium._errors import Error
 from fusium._options import Geometry, PostOps
 from fusium._quantized import Format
-from fusium.torch import _attention_operators, _operators
+from fusium.torch import _attention_gradients, _attention_operators, _operators
 from fusium.torch._attention_operators import flattened
 from fusium.torch._host import TORCH, TorchHost
 
@@ -49,19 +49,43 @@ def _check(**tensors: Any) -> None:
             raise Error(f"'{name}' needs a gradient, and Fusium has only the forward pass", "unsupported")
 
 
+def seed_tensor(q: Tensor, seed: Any) -> Any:
+    """Returns dropout's seed and offset on q's device. Nothing comes from the host, so a CUDA graph can hold it."""
+    if seed is None:
+        return torch.randint(1 << 62, (2,), device=q.device)
+    numbers = seed_numbers(seed)
+    if numbers is None:
+        return seed
+    signed = [number - (number >> 63 << 64) for number in numbers]
+    return torch.stack([torch.full((), number, dtype=torch.int64, device=q.device) for number in signed])
+
+
 def sdpa(arrays: Arrays, nibbles: Nibbles, settings: Settings, return_lse: bool, out: Any) -> Any:
     """Is fusium.sdpa."""
+    count = 2 if return_lse else 1
     if _all_plain(*arrays.values()) and (out is None or _all_plain(out)):
-        results = _native.sdpa(TORCH, arrays, nibbles, settings, return_lse, out)
+        results = _native.sdpa(TORCH, arrays, nibbles, settings, count, out)
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return (results[0], results[1]) if return_lse else results[0]
 
     model = arrays["q"] if out is None else out
-    _check(**arrays, out=model)
-    o, lse = _attention_operators.sdpa(*flattened(arrays, nibbles), *settings, return_lse, model.dtype)
-    o = o if out is None else out.copy_(o)
-    return (o, lse) if return_lse else o
+    with torch.no_grad():
+        _check(**arrays, out=model)
+        plain = out is None and _all_plain(*arrays.values())
+    followed = [name for name, tensor in arrays.items() if wants_gradient(tensor)]
+    for name in followed:
+        if name not in _attention_gradients.DIFFERENTIABLE:
+            raise Error(f"'{name}' needs a gradient; only q, k, v, the mask and the sinks have one", "unsupported")
+        if "page_table" in arrays or "k.scales" in arrays or "v.scales" in arrays:
+            raise Error(f"'{name}' needs a gradient, which a paged or quantized cache does not give", "unsupported")
+    if plain:
+        results = list(_attention_gradients.attend(arrays, settings))
+    else:
+        count = 3 if followed else count
+        results = _attention_operators.sdpa(*flattened(arrays, nibbles), *settings, count, model.dtype)
+    o = results[0] if out is None else out.copy_(results[0])
+    return (o, results[1]) if return_lse else o
 
 
 def merge(parts: Arrays) -> list[Any]:
