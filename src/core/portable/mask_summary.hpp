@@ -27,7 +27,7 @@ struct RowKeys {
 
 /// An element is plain if it is true or 0, and live unless it is false, -inf or the type's lowest number.
 struct alignas(16) MaskSummary {
-  enum Flag : u32 {
+  enum Flag : u8 {
     kLowest = 1,  ///< The row has the lowest number, which hides a key only beside a far greater one.
     kLow = 2,     ///< It has a live number below half of the lowest, which is not far greater.
   };
