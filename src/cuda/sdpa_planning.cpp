@@ -185,7 +185,7 @@ SdpaCut cut_work(const SdpaProblem& p, const SdpaTiling& tiling) {
   const int splits = (keys_differ && features_of(p).ranged) || p.q_packed ? most_splits(p, s, tiling) : 1;
   if (splits > 1 || p.q_packed) {
     const int tiles = p.q_packed ? cut.schedule.packed_rows() / tiling.rows + p.batch : p.batch * s.tiles;
-    cut.shared_pieces = 4 * tiling.blocks;
+    cut.shared_pieces = tiling.blocks * (tiling.rows <= 16 ? 2 : 4);  // The decoding kernel is slow to start a piece.
     cut.schedule.splits = splits;
     cut.schedule.count = tiles * s.streams + (splits > 1 ? cut.shared_pieces : 0);
   }

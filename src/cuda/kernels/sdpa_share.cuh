@@ -30,7 +30,7 @@ class SdpaShare {
     i64 before = 0;
     for (int first = 0; first <= s.batch; first += kMaxThreads) {
       const Entry e = first == 0 ? own : entry(c, first + thread);
-      const int splits = lesser(greater(ceil_div(e.keys, split_keys), 1), s.splits);
+      const int splits = lesser(greater((e.keys + split_keys / 2) / split_keys, 1), s.splits);
       const Sums pieces = scan(i64{e.tiles} * s.streams * splits);
       // Offsets that fall and rise again could ask for more than the bound.
       if (first + thread <= s.batch)
