@@ -135,6 +135,13 @@ FUSIUM_DEVICE void tma_load(u32 target, Barrier done, const TensorMap& map, int 
   }
 }
 
+/// The same for `bytes` that lie together, a multiple of 16.
+FUSIUM_DEVICE void bulk_load(u32 target, Barrier done, const void* source, u32 bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(target),
+               "r"(done.address), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 /// Starts bringing a box into L2.
 FUSIUM_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w, int v) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x), "r"(y),

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/kernels/sdpa_decode_operand.cuh"
-#include "cuda/kernels/sdpa_products_f32.cuh"
+#include "cuda/kernels/sdpa_products.cuh"
 #include "cuda/kernels/sdpa_strip.cuh"
 
 namespace fusium::cuda {

@@ -22,22 +22,26 @@ FUSIUM_DEVICE float* part_row(const SdpaOutput& output, const SdpaWork& work, co
 }
 
 /// For a row that has been through all its keys: adds its sink and, if `writes`, stores its LSE. Returns what the sink
-/// leaves of its output.
+/// and dropout multiply its output by.
 FUSIUM_DEVICE float close_row(const SdpaOutput& output, const SideTensor& sinks, int batch, const QueryRow& row,
-                              float max, float sum, float log2_factor, bool writes) {
-  Sunk sunk{fmaf(max, log2_factor * kLn2, logf(sum)), 1};
+                              float max, float sum, bool writes) {
+  const float log_sum = logf(sum);
+  Sunk sunk{fmaf(max, output.unit, log_sum), 1};
   if (sinks.data != nullptr && row.live) sunk = add_sink(sunk.lse, sinks.at(batch, row.head));
   if (output.lse != nullptr && row.exists && writes)
     output.lse[output.lse_strides.at(batch, row.head, row.position)] = sunk.lse;
-  return sunk.factor;
+  if (output.lse_rest != nullptr && row.exists && writes) {
+    const float rest = sunk.factor > 0.5F ? fmaf(max, output.unit, -sunk.lse) + log_sum - logf(sunk.factor) : 0;
+    output.lse_rest[output.rest_strides.at(batch, row.head, row.position)] = fabsf(rest) < infinity() ? rest : 0;
+  }
+  return sunk.factor * output.gain;
 }
 
 /// The same at the end of a piece, which may have had only a split of the keys.
 FUSIUM_DEVICE float finish_row(const SdpaCommon& c, const SdpaWork& work, const QueryRow& row, float max, float sum,
                                bool writes) {
   const SdpaOutput& output = c.output;
-  if (output.parts == nullptr)
-    return close_row(output, c.rules.sinks, work.batch, row, max, sum, c.log2_factor, writes);
+  if (output.parts == nullptr) return close_row(output, c.rules.sinks, work.batch, row, max, sum, writes);
   if (row.exists && writes) {
     output.parts[output.part_strides.at(work.batch, row.head, row.position) + work.split] = {
         max, sum, row.live ? work.splits : 0};

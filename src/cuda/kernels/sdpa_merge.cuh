@@ -42,7 +42,7 @@ struct SdpaMerge {
 #pragma unroll 2
     for (int s = lane_index(); s < splits; s += 32) sum += weight_of(s);
     for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
-    const float kept = close_row(output, p.sinks, batch, row, max, sum, p.log2_factor, first_split + lane_index() == 0);
+    const float kept = close_row(output, p.sinks, batch, row, max, sum, first_split + lane_index() == 0);
     const float inverse = sum == 0 ? 0 : kept / sum;
 
     for (int first = 0; first < output.v_dim; first += 128) {

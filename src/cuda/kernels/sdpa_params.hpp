@@ -24,15 +24,17 @@ struct SdpaFeatures {
   bool rescales;  ///< Scores are multiplied out before the softmax, rather than in its exponent.
   bool softcap;
   bool alibi;
+  bool dropout;
 
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool masked() const { return access != MaskAccess::none; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool scanned() const { return masked() && ranged; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool stages_mask() const { return masked() && access != MaskAccess::direct; }
 
-  // A strip's shared memory holds, for each of its 16 rows: its keys, ALiBi's two numbers, its address in the mask, and
-  // a tile's worth of the mask.
+  // A strip's shared memory holds, for each of its 16 rows: its keys, ALiBi's two numbers, dropout's, its address in
+  // the mask, and a tile's worth of the mask.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int alibi_offset() const { return ranged ? 128 : 0; }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int mask_offset() const { return alibi_offset() + (alibi ? 128 : 0); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int dropout_offset() const { return alibi_offset() + (alibi ? 128 : 0); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int mask_offset() const { return dropout_offset() + (dropout ? 128 : 0); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int mask_pitch(int keys) const { return keys * bits_of(mask) / 8 + 16; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int strip_bytes(int keys) const {
     return mask_offset() + (masked() ? 128 : 0) + (stages_mask() ? 16 * mask_pitch(keys) : 0);
@@ -68,9 +70,13 @@ struct alignas(16) SoftmaxPart {
 
 struct SdpaOutput {
   void* o;
-  float* lse;  ///< Null if not wanted.
+  float* lse;       ///< Null if not wanted.
+  float* lse_rest;  ///< The same.
   HeadStrides o_strides;
   HeadStrides lse_strides;
+  HeadStrides rest_strides;
+  float unit;  ///< Turns a score, as the softmax gets it, into the real one.
+  float gain;  ///< Dropout's, or 1.
   int v_dim;
 
   // When keys are split, each split's normalized f32 rows and SoftmaxParts go here instead, a row's side by side.

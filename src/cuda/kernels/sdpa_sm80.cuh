@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/kernels/sdpa_convert.cuh"
-#include "cuda/kernels/sdpa_products_f32.cuh"
+#include "cuda/kernels/sdpa_products.cuh"
 #include "cuda/kernels/sdpa_sm80_config.hpp"
 #include "cuda/kernels/sdpa_strip.cuh"
 
@@ -51,7 +51,7 @@ class SdpaSm80 {
       wait_for_tile();
       if (!kEarlyValues || key != work.key_begin) load_keys<C.v>(v_tile(), c, p.v, v_columns, work, key);
       float s[kStrips][kKeys / 2] = {};
-      if (key < seen.end) multiply_scores(s, tile_row);
+      if (key < seen.end) add_scores(s, q_tile(), tile_row, k_tile());
 
       wait_for_tile();
       if (next < work.key_end) load_keys<C.k>(k_tile(), c, p.k, k_columns, work, next);
@@ -59,7 +59,7 @@ class SdpaSm80 {
       typename Rows::Weights weights[kStrips];
       FUSIUM_UNROLL
       for (int i = 0; i < kStrips; ++i) strips[i].add_tile(s[i], weights[i], o[i], key, next, false);
-      multiply_outputs(o, weights, v_columns.end - v_columns.begin);
+      add_outputs(o, weights, v_tile(), v_columns.end - v_columns.begin);
     }
 
     FUSIUM_UNROLL
@@ -78,8 +78,7 @@ class SdpaSm80 {
   static constexpr int kVOffset = C.v_offset();
   static constexpr int kStripOffset = C.strip_offset();
   static constexpr bool kEarlyValues = C.vector_loads && !C.v.quantized();  ///< A short piece then waits only once.
-  static constexpr bool kSplit = kSame<T, f32>;
-  static_assert(!kSplit || kStrips == 1);
+  static_assert(sizeof(T) == 2 || kStrips == 1);
 
   using QTile = PaddedTile<T, C.rows(), C.head_dim, C.pitch(C.head_dim)>;
   using KTile = PaddedTile<T, kKeys, C.head_dim, C.pitch(C.head_dim)>;
@@ -143,50 +142,6 @@ class SdpaSm80 {
     } else {
       tile.template copy<kMaxThreads, C.sliced ? kColumns : 16>(origin, columns.end - columns.begin, exists,
                                                                 address_of);
-    }
-  }
-
-  static FUSIUM_DEVICE void multiply_scores(float (&s)[kStrips][kKeys / 2], int tile_row) {
-    if constexpr (kSplit) {
-      add_scores_f32(s[0], q_tile(), tile_row, k_tile());
-    } else {
-      FUSIUM_UNROLL
-      for (int column = 0; column < C.head_dim; column += 16) {
-        u32 a[kStrips][4];
-        FUSIUM_UNROLL
-        for (int i = 0; i < kStrips; ++i) q_tile().load_a(a[i], tile_row + 16 * i, column);
-        FUSIUM_UNROLL
-        for (int key = 0; key < kKeys; key += 16) {
-          u32 b[4];
-          k_tile().load_b(b, key, column);
-          FUSIUM_UNROLL
-          for (int i = 0; i < kStrips; ++i) {
-            mma<T>(s[i] + key / 2, a[i], b);
-            mma<T>(s[i] + key / 2 + 4, a[i], b + 2);
-          }
-        }
-      }
-    }
-  }
-
-  static FUSIUM_DEVICE void multiply_outputs(float (&o)[kStrips][kOutputs],
-                                             const typename Rows::Weights (&weights)[kStrips], int v_dim) {
-    if constexpr (kSplit) {
-      add_outputs_f32(o[0], weights[0], v_tile(), v_dim);
-    } else {
-      FUSIUM_UNROLL
-      for (int key = 0; key < kKeys; key += 16) {
-        FUSIUM_UNROLL
-        for (int column = 0; column < C.v_dim; column += 16) {
-          u32 b[4];
-          v_tile().load_b_transposed(b, key, column);
-          FUSIUM_UNROLL
-          for (int i = 0; i < kStrips; ++i) {
-            mma<T>(o[i] + column / 2, weights[i] + key / 4, b);
-            mma<T>(o[i] + column / 2 + 4, weights[i] + key / 4, b + 2);
-          }
-        }
-      }
     }
   }
 };

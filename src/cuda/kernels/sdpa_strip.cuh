@@ -36,6 +36,10 @@ class Strip {
       shared_at<Alibi>(alibi_ + lane_index() % 16 * 8) = {slope, row.position + work.visibility.diagonal};
       __syncwarp();
     }
+    if constexpr (F.dropout) {
+      dropout_row(lane_index() % 16) = c_.rules.dropout.row(work.batch, row.head, row.position);
+      __syncwarp();
+    }
     if constexpr (F.masked()) {
       if (keys.ever_masks()) mask_.begin(work.batch, row);
       prepare_mask(key);
@@ -49,6 +53,7 @@ class Strip {
     change_scores(s, key);
     if constexpr (F.masked()) prepare_mask(next);
     softmax.add_tile(s, p, o, key, first, keys, c_.log2_factor);
+    if constexpr (F.dropout) drop(p, key);
   }
 
   /// Normalizes `o`, which holds these columns, and stores it and the LSE. Returns whether `o` is left for the caller
@@ -65,7 +70,7 @@ class Strip {
                         (!F.ranged || rows.end <= written.end || written.end == c_.schedule.visibility.rows.end);
 
     float factor[2] = {fast_reciprocal(softmax.sum[0]), fast_reciprocal(softmax.sum[1])};
-    if (output.lse != nullptr || output.parts != nullptr || c_.rules.sinks.data != nullptr) {
+    if (F.dropout || output.lse != nullptr || output.parts != nullptr || c_.rules.sinks.data != nullptr) {
       FUSIUM_UNROLL
       for (int half = 0; half < 2; ++half) {
         factor[half] *= finish_row(c_, work, Pieces<F>::query(c_, work, first + lane_row(half)), softmax.max[half],
@@ -95,6 +100,19 @@ class Strip {
     float slope;
     int diagonal;
   };
+
+  FUSIUM_DEVICE DropoutRow& dropout_row(int row) const {
+    return shared_at<DropoutRow>(alibi_ + F.dropout_offset() - F.alibi_offset() + 8 * row);
+  }
+
+  FUSIUM_DEVICE void drop(Weights& p, int key) const {
+    const DropoutRow rows[2] = {dropout_row(lane_row(0)), dropout_row(lane_row(1))};
+    FUSIUM_UNROLL
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (c_.rules.dropout.keeps(rows[half_of(i)], key + lane_column() + column_of(i))) continue;
+      p[i * sizeof(T) / 4] &= sizeof(T) == 4 ? 0 : 0xffff0000 >> i % 2 * 16;
+    }
+  }
 
   FUSIUM_DEVICE void prepare_mask(int key) {
     masks_ = keys.masks(key);

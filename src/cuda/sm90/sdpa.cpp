@@ -2,27 +2,15 @@
 
 #include <algorithm>
 
-#include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sdpa_decoding.hpp"
 #include "cuda/sdpa_frame.hpp"
 #include "cuda/sdpa_unpacking.hpp"
+#include "cuda/sm90/head_maps.hpp"
 #include "cuda/sm90/planners.hpp"
 #include "cuda/sm90/sdpa_tiling.hpp"
 
 namespace fusium::cuda::sm90 {
 namespace {
-
-Refusal check_layout(std::string_view name, const HeadLayout& layout, int rows, i64 heads_per_step, DType dtype) {
-  const HeadStrides& s = layout.strides;
-  if (!layout.rows_aligned(TensorMapShape::kAlignment, dtype)) {
-    return fmt::format("the rows of {} are not contiguous and aligned to 16 bytes, as TMA needs", name);
-  }
-  if (s.row == 0 && rows > 1) return fmt::format("{} repeats one row, which TMA cannot", name);
-  if (std::max({s.batch, s.head * heads_per_step, s.row}) * 2 >= TensorMapShape::kMaxStrideBytes) {
-    return fmt::format("{} has a stride of 2^40 bytes or more, which is past TMA's limit", name);
-  }
-  return std::nullopt;
-}
 
 Refusal check_operands(const SdpaProblem& p) {
   if (p.dtype == DType::f32) {
@@ -40,18 +28,6 @@ Refusal check_operands(const SdpaProblem& p) {
   return check_layout("V", p.v, p.kv_len, 1, p.dtype);
 }
 
-/// A tensor map without its address.
-struct HeadMapShape {
-  TensorMapShape shape;
-  int head = 0;
-  int batch = 0;
-  i64 offset = 0;  ///< In bytes, of the first column.
-
-  [[nodiscard]] HeadMap at(const std::byte* address) const {
-    return {.map = shape.at(address + offset), .head = head, .batch = batch};
-  }
-};
-
 HeadMapShape query_map(const SdpaProblem& p, const HeadStrides& s, Range columns, int rows, int pack_log2) {
   const int members = lesser(1 << pack_log2, rows);
   return {.shape = {p.dtype,
@@ -66,15 +42,9 @@ HeadMapShape query_map(const SdpaProblem& p, const HeadStrides& s, Range columns
 }
 
 HeadMapShape key_map(const SdpaProblem& p, const HeadStrides& s, Range columns, int keys) {
-  const int rows = p.pages ? 1 << p.pages->size_log2 : p.kv_len;
-  return {.shape = {p.dtype,
-                    {{columns.end - columns.begin, 1, 64},
-                     {rows, s.row, keys},
-                     {p.kv_heads, s.head, 1},
-                     {p.pages ? p.pages->pool : p.batch, s.batch, 1}}},
-          .head = s.head != 0,
-          .batch = s.batch != 0,
-          .offset = i64{2} * columns.begin};
+  const HeadCounts counts = p.pages ? HeadCounts{p.pages->pool, p.kv_heads, 1 << p.pages->size_log2}
+                                    : HeadCounts{p.batch, p.kv_heads, p.kv_len};
+  return rows_map(p.dtype, s, columns, counts, keys);
 }
 
 /// One block's SdpaMaps, without their addresses.

@@ -1,4 +1,4 @@
-// One strip's two products in f32 on mma.sync, as three of TF32 each, from padded tiles in shared memory.
+// Attention's two kinds of product on mma.sync, from padded tiles in shared memory. In f32 each is three of TF32.
 #pragma once
 
 #include "cuda/kernels/fragment.cuh"
@@ -62,6 +62,54 @@ FUSIUM_DEVICE void add_outputs_f32(float (&o)[kColumns / 2], const u32 (&weights
     }
     FUSIUM_UNROLL
     for (int i = 0; i < 4; ++i) o[column / 2 + i] += large[i] + small[i];
+  }
+}
+
+/// The same for neighbouring strips in any type. f32 has only one.
+template <class T, class QTile, int kStrips, int kKeys, int kColumns, int kPitch>
+FUSIUM_DEVICE void add_scores(float (&s)[kStrips][kKeys / 2], QTile q, int tile_row,
+                              PaddedTile<T, kKeys, kColumns, kPitch> k) {
+  if constexpr (kSame<T, f32>) {
+    add_scores_f32(s[0], q, tile_row, k);
+  } else {
+    FUSIUM_UNROLL
+    for (int column = 0; column < kColumns; column += 16) {
+      u32 a[kStrips][4];
+      FUSIUM_UNROLL
+      for (int i = 0; i < kStrips; ++i) q.load_a(a[i], tile_row + 16 * i, column);
+      FUSIUM_UNROLL
+      for (int key = 0; key < kKeys; key += 16) {
+        u32 b[4];
+        k.load_b(b, key, column);
+        FUSIUM_UNROLL
+        for (int i = 0; i < kStrips; ++i) {
+          mma<T>(s[i] + key / 2, a[i], b);
+          mma<T>(s[i] + key / 2 + 4, a[i], b + 2);
+        }
+      }
+    }
+  }
+}
+
+template <class T, int kStrips, int kWords, int kKeys, int kColumns, int kPitch>
+FUSIUM_DEVICE void add_outputs(float (&o)[kStrips][kColumns / 2], const u32 (&weights)[kStrips][kWords],
+                               PaddedTile<T, kKeys, kColumns, kPitch> v, int v_dim) {
+  if constexpr (kSame<T, f32>) {
+    add_outputs_f32(o[0], weights[0], v, v_dim);
+  } else {
+    FUSIUM_UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      FUSIUM_UNROLL
+      for (int column = 0; column < kColumns; column += 16) {
+        u32 b[4];
+        v.load_b_transposed(b, key, column);
+        FUSIUM_UNROLL
+        for (int i = 0; i < kStrips; ++i) {
+          mma<T>(o[i] + column / 2, weights[i] + key / 4, b);
+          mma<T>(o[i] + column / 2 + 4, weights[i] + key / 4, b + 2);
+        }
+      }
+    }
   }
 }
 
