@@ -30,6 +30,9 @@ SdpaFrame::SdpaFrame(const SdpaProblem& p, const SdpaCut& cut, const GpuInfo& gp
   SdpaOutput& output = unbound_.output;
   output.o_strides = p.o.strides;
   output.lse_strides = p.lse.strides;
+  if (p.lse_rest) output.rest_strides = p.lse_rest->strides;
+  output.unit = features.rescales ? 1 : static_cast<float>(features.softcap ? p.softcap : p.scale);
+  output.gain = features.dropout ? p.dropout.gain : 1;
   output.v_dim = p.v_dim;
   if (const int splits = cut.schedule.splits; splits > 1) {
     output.part_strides = dense_strides(p.q_packed ? 1 : p.batch, p.heads, p.q_len, splits);
@@ -84,6 +87,7 @@ SdpaCommon SdpaFrame::common(const Arguments& arguments) const {
   SdpaCommon c = unbound_;
   c.output.o = arguments.operands[SdpaProblem::kO];
   c.output.lse = reinterpret_cast<float*>(arguments.operands[SdpaProblem::kLse]);
+  c.output.lse_rest = reinterpret_cast<float*>(arguments.operands[SdpaProblem::kLseRest]);
   c.output.part_rows = in_workspace<float>(arguments, part_rows_offset_, split);
   c.output.parts = in_workspace<SoftmaxPart>(arguments, parts_offset_, split);
   c.sequences = problem_.sequences(arguments.operands);

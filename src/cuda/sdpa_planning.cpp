@@ -99,6 +99,7 @@ SdpaFeatures features_of(const SdpaProblem& p, bool stages_mask) {
   SdpaFeatures f{};
   f.paged = p.pages.has_value();
   f.softcap = p.softcap != 0;
+  f.dropout = p.dropout.threshold != 0;
   f.alibi = p.slopes.has_value();
   f.ranged = f.paged || f.alibi || (p.mask && p.kv_len > kShortestScan) || p.q_extents || p.kv_extents ||
              p.window_left != Sequences::kUnbounded;
@@ -142,7 +143,7 @@ std::string source_of(const SdpaFeatures& f) {
   return fmt::format(
       "{{.ranged = {}, .paged = {}, .access = MaskAccess({}), .mask = Kind({}), .rescales = {}, .softcap = {}, .alibi "
       "= {}}}",
-      f.ranged, f.paged, fmt::underlying(f.access), fmt::underlying(f.mask), f.rescales, f.softcap, f.alibi);
+      f.ranged, f.paged, fmt::underlying(f.access), fmt::underlying(f.mask), f.rescales, f.softcap, f.alibi, f.dropout);
 }
 
 std::string source_of(const KvFormat& f) {
