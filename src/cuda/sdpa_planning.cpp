@@ -142,7 +142,7 @@ SdpaStore store_of(const SdpaProblem& p) {
 std::string source_of(const SdpaFeatures& f) {
   return fmt::format(
       "{{.ranged = {}, .paged = {}, .access = MaskAccess({}), .mask = Kind({}), .rescales = {}, .softcap = {}, .alibi "
-      "= {}}}",
+      "= {}, .dropout = {}}}",
       f.ranged, f.paged, fmt::underlying(f.access), fmt::underlying(f.mask), f.rescales, f.softcap, f.alibi, f.dropout);
 }
 
