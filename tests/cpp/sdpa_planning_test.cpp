@@ -74,6 +74,22 @@ TEST(SdpaPlanning, ASweepOfLengthsCompilesAtMostFourKernels) {
   }
 }
 
+TEST(SdpaPlanning, OnlyALongPrefillUnpacksAQuantizedCache) {
+  for (const i64 q_len : {1, 16, 4096}) {
+    const SdpaProblem problem = problem_of({.name = "",
+                                            .heads = 32,
+                                            .kv_heads = 8,
+                                            .q_len = q_len,
+                                            .kv_len = 32768,
+                                            .head_dim = 128,
+                                            .dtype = DType::f16,
+                                            .k_quantization = QuantizationCase{.dtype = DType::u4},
+                                            .v_quantization = QuantizationCase{.dtype = DType::u4}});
+    const std::size_t unpacked = std::size_t{8} * 32768 * 128 * 2 * 2;
+    EXPECT_EQ(cuda::sm80_engine().plan(problem, kH100).workspace_size >= unpacked / 4, q_len == 4096);
+  }
+}
+
 TEST(SdpaPlanning, TheWorkspaceIsSmallAtAnyLength) {
   for (const i64 q_len : {1, 512, 131072}) {
     const SdpaProblem problem =

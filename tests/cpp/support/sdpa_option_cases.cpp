@@ -233,6 +233,10 @@ std::vector<SdpaCase> quantized() {
       make("u4_by_group", bf16, {1, 4, 2, 100, 300, 128}, {kv_as({u4, f16, u4, "bhl", 32}), kBottomRight}),
       make("k_by_group", f16, prefill, {k_as({s4, bf16, s8, "bhl", 16}), laid_out(bshd)}),
       make("v_by_channel", bf16, prefill, {v_as({u8, bf16, u8, "h", 1})}),
+      // So many rows read each key that a GPU unpacks them first.
+      make("long_prefill_u4", bf16, {2, 8, 1, 130, 200}, {kv_as({u4, bf16, u4, "bhl", 32}), kv_lengths({200, 77})}),
+      make("long_prefill_k_misaligned", f16, {1, 16, 2, 130, 90, 40}, {k_as({s8}), kBottomRight}),
+      make("long_prefill_paged", f32, {2, 8, 1, 130, 128}, {v_as({u8, f32, u8}), pages({4}), kv_lengths({128, 61})}),
       make("quantized_transposed", bf16, prefill, {kv_as({s8, f16, s4, "l", 8}), laid_out(transposed)}),
       make("quantized_misaligned", f16, {2, 2, 2, 70, 200, 40},
            {k_as({u8, f16, u4}), v_as({u4, f32, {}, "bhl", 10}), kv_lengths({200, 131}), laid_out(misaligned)}),
