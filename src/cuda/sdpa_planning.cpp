@@ -99,6 +99,7 @@ SdpaFeatures features_of(const SdpaProblem& p, bool stages_mask) {
   SdpaFeatures f{};
   f.paged = p.pages.has_value();
   f.softcap = p.softcap != 0;
+  f.dropout = p.dropout.threshold != 0;
   f.alibi = p.slopes.has_value();
   f.ranged = f.paged || f.alibi || (p.mask && p.kv_len > kShortestScan) || p.q_extents || p.kv_extents ||
              p.window_left != Sequences::kUnbounded;
@@ -141,8 +142,8 @@ SdpaStore store_of(const SdpaProblem& p) {
 std::string source_of(const SdpaFeatures& f) {
   return fmt::format(
       "{{.ranged = {}, .paged = {}, .access = MaskAccess({}), .mask = Kind({}), .rescales = {}, .softcap = {}, .alibi "
-      "= {}}}",
-      f.ranged, f.paged, fmt::underlying(f.access), fmt::underlying(f.mask), f.rescales, f.softcap, f.alibi);
+      "= {}, .dropout = {}}}",
+      f.ranged, f.paged, fmt::underlying(f.access), fmt::underlying(f.mask), f.rescales, f.softcap, f.alibi, f.dropout);
 }
 
 std::string source_of(const KvFormat& f) {
@@ -185,7 +186,7 @@ SdpaCut cut_work(const SdpaProblem& p, const SdpaTiling& tiling) {
   const int splits = (keys_differ && features_of(p).ranged) || p.q_packed ? most_splits(p, s, tiling) : 1;
   if (splits > 1 || p.q_packed) {
     const int tiles = p.q_packed ? cut.schedule.packed_rows() / tiling.rows + p.batch : p.batch * s.tiles;
-    cut.shared_pieces = 4 * tiling.blocks;
+    cut.shared_pieces = tiling.blocks * (tiling.rows <= 16 ? 2 : 4);  // The decoding kernel is slow to start a piece.
     cut.schedule.splits = splits;
     cut.schedule.count = tiles * s.streams + (splits > 1 ? cut.shared_pieces : 0);
   }

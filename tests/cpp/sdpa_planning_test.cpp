@@ -74,6 +74,22 @@ TEST(SdpaPlanning, ASweepOfLengthsCompilesAtMostFourKernels) {
   }
 }
 
+TEST(SdpaPlanning, OnlyALongPrefillUnpacksAQuantizedCache) {
+  for (const i64 q_len : {1, 16, 4096}) {
+    const SdpaProblem problem = problem_of({.name = "",
+                                            .heads = 32,
+                                            .kv_heads = 8,
+                                            .q_len = q_len,
+                                            .kv_len = 32768,
+                                            .head_dim = 128,
+                                            .dtype = DType::f16,
+                                            .k_quantization = QuantizationCase{.dtype = DType::u4},
+                                            .v_quantization = QuantizationCase{.dtype = DType::u4}});
+    const std::size_t unpacked = std::size_t{8} * 32768 * 128 * 2 * 2;
+    EXPECT_EQ(cuda::sm80_engine().plan(problem, kH100).workspace_size >= unpacked / 4, q_len == 4096);
+  }
+}
+
 TEST(SdpaPlanning, TheWorkspaceIsSmallAtAnyLength) {
   for (const i64 q_len : {1, 512, 131072}) {
     const SdpaProblem problem =
@@ -88,7 +104,8 @@ TEST(SdpaPlanning, Sm90SaysWhyItRefuses) {
     return cuda::sm90_engine().check(problem_of(c), gpu).value_or("");
   };
   EXPECT_EQ(reason({.name = "", .dtype = DType::f16}), "");
-  EXPECT_EQ(reason({.name = "", .head_dim = 256, .dtype = DType::f32}), "the head size is 256, and its limit in f32 is 128");
+  EXPECT_EQ(reason({.name = "", .head_dim = 256, .dtype = DType::f32}),
+            "the head size is 256, and its limit in f32 is 128");
   EXPECT_EQ(reason({.name = "", .dtype = DType::f16}, kA10), "the GPU has compute capability 8.6, and it needs 9.0");
   EXPECT_NE(reason({.name = "", .arrangement = Arrangement::misaligned, .dtype = DType::f16}).find("16 bytes"),
             std::string::npos);
