@@ -48,6 +48,12 @@ def test_masked_and_quantized_cases_agree_with_their_peers(bench):
         assert case["microseconds"].keys() == {"fusium", "pytorch", "bmm", "bmm-folded"}, case
 
 
+def test_both_passes_agree_with_their_peers(bench):
+    changes = [{"backward": True, "mask": mask, "documents": 3} for mask in ("causal", "documents", "bias")]
+    for case in bench(changes, "pytorch", "bmm", "bmm-folded"):
+        assert case["microseconds"].keys() == {"fusium", "pytorch", "bmm", "bmm-folded"}, case
+
+
 def test_an_option_is_timed_beside_its_baseline(bench, capsys):
     options = [
         {"v_in_k": True, "v_dim": 32},

@@ -74,8 +74,7 @@ def test_ranks_and_broadcasting_match_pytorch(shapes):
 
 
 def with_gradient(q, k, v):
-    q = q.clone().requires_grad_()
-    return torch.autograd.grad(sdpa(q, k, v).square().sum(), q)[0]
+    return torch.func.grad(lambda x: sdpa(x, k, v).square().sum())(q)
 
 
 def with_tangent(q, k, v):
@@ -85,7 +84,7 @@ def with_tangent(q, k, v):
 
 def with_dropout(q, k, v):
     torch.manual_seed(1)
-    return sdpa(q, k, v, dropout_p=0.5)
+    return sdpa(q.double(), k.double(), v.double(), dropout_p=0.5)
 
 
 def with_backend(q, k, v):
@@ -97,12 +96,11 @@ def with_backend(q, k, v):
     ("call", "reason"),
     [
         (lambda q, k, v: sdpa(q, k, v, torch.ones(30, 30), is_causal=True), "beside is_causal"),
-        (lambda q, k, v: sdpa(q, k, v, torch.ones(30, 30, requires_grad=True)), "gradient"),
         (lambda q, k, v: sdpa(q.double(), k.double(), v.double()), "attention"),
         (lambda q, k, v: sdpa(torch._neg_view(q), k, v), "not plain memory"),
-        (with_gradient, "gradient"),
+        (with_gradient, "not plain memory"),
         (with_tangent, "gradient"),
-        (with_dropout, "dropout"),
+        (with_dropout, "f64"),
         (with_backend, "sdpa_kernel"),
     ],
 )

@@ -113,7 +113,8 @@ def test_empty_inputs(device):
         (lambda q, k, v: {"causal": "left"}, "invalid_argument", "causal is 'left'"),
         (lambda q, k, v: {"out": q}, "invalid_argument", "overlaps 'q'"),
         (lambda q, k, v: {"out": torch.empty(3)}, "invalid_argument", r"shape \(3\); expected \(2, 4, 50, 64\)"),
-        (lambda q, k, v: {"q": q.requires_grad_()}, "unsupported", "'q' needs a gradient"),
+        (lambda q, k, v: {"dropout": 2}, "invalid_argument", "dropout is 2; expected a probability"),
+        (lambda q, k, v: {"dropout": 0.1, "seed": 0.5}, "invalid_argument", "seed is 0.5; expected an integer"),
         (lambda q, k, v: {"q": q.double(), "k": k.double(), "v": v.double()}, "unsupported", "no f64 attention"),
     ],
 )

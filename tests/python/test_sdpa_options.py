@@ -167,7 +167,7 @@ def test_options_trace_under_torch_compile(dynamic):
         ({"scale": torch.ones(2)}, "'scale' .* expected one element"),
         ({"mask": torch.ones(50, 70).half()}, "'mask', the mask, is f16; expected one of boolean, f32"),
         ({"mask": torch.ones(50, 71)}, r"'mask' \(50, 71\), the mask, does not broadcast"),
-        ({"mask": torch.ones(70, requires_grad=True)}, "'mask' needs a gradient"),
+        ({"alibi": torch.ones(4, requires_grad=True)}, "'alibi' needs a gradient"),
         ({"kv_lengths": [1, 2]}, "'kv_lengths' is a list"),
         ({"kv_lengths": torch.ones(2)}, "'kv_lengths', the lengths, is f32; expected one of s32, s64"),
         ({"page_table": torch.zeros(2, 1).int()}, "power of two"),

@@ -26,7 +26,8 @@ def restored(names: str, tensors: list[Tensor], numbers: list[int]) -> tuple[Arr
 
 def _sdpa_output(arrays: Arrays, nibbles: Nibbles, dtype: torch.dtype) -> Tensor:
     """Allocates the operator's output, by a rule that holds for symbolic sizes too."""
-    q, k, v = arrays["q"], arrays["k"], arrays["v"]
+    q: Tensor = arrays["q"]
+    k, v = arrays["k"], arrays["v"]
     batches: list[Any] = [k.shape[:-3], v.shape[:-3]]
     if "q_offsets" in arrays:
         batches = []
