@@ -266,6 +266,11 @@ def test_the_drop_in_serves_training(device):
     assert fusium.torch.stats().served.total() == 1
 
 
+def test_the_drop_ins_output_may_be_overwritten_where_pytorchs_may(device):
+    inputs = [tensor[0] for tensor in qkv(device, kv_heads=4)]
+    assert_accurate_gradients(served(lambda *x: torch_sdpa(*x).mul_(2)), lambda *x: attention(*x) * 2, *inputs)
+
+
 def test_checkpointing_repeats_the_drop_ins_dropout(device):
     inputs = qkv(device, kv_heads=4)
     results = []

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 
 from fusium import _native
 from fusium._arrays import Arrays
@@ -62,11 +63,15 @@ def _with_heads(tensor: Tensor, heads: torch.Size) -> Tensor:
     return tensor.repeat_interleave(heads[0] // tensor.shape[-3], -3)
 
 
-def _run(arrays: Arrays, settings: Settings) -> list[Any]:
+def _run(arrays: Arrays, settings: Settings, enable_gqa: bool) -> list[Any]:
     if not wants_gradient(*arrays.values()):
         return _native.sdpa(TORCH, arrays, {}, settings, 1, None)
     o, _, engine = _attention_gradients.attend(arrays, settings, _formula)
-    return [o, engine]
+    # The backward pass reads the output. PyTorch's math backend does not, so its callers may overwrite theirs.
+    causal, *_, dropout = settings
+    call = arrays["q"], arrays["k"], arrays["v"], arrays.get("mask"), dropout, bool(causal)
+    overwritable = torch._fused_sdp_choice(*call, enable_gqa=enable_gqa) == SDPBackend.MATH.value
+    return [o.clone() if overwritable else o, engine]
 
 
 def serve(
@@ -100,11 +105,11 @@ def serve(
         raise Error("sdpa: enable_gqa needs a dimension of heads")
     settings = int(is_causal), scale, False, None, None, None, dropout_p
     if dropout_p == 0:
-        return _run(arrays, settings)
+        return _run(arrays, settings, enable_gqa)
     generator = torch.cuda.default_generators[query.get_device()] if query.is_cuda else torch.default_generator
     state = None if query.is_cuda and torch.cuda.is_current_stream_capturing() else generator.get_state()
     try:
-        return _run(arrays | {"seed": seed_tensor(query, None)}, settings)
+        return _run(arrays | {"seed": seed_tensor(query, None)}, settings, enable_gqa)
     except Error:
         if state is not None:  # PyTorch then drops the weights that it would have without Fusium.
             generator.set_state(state)
