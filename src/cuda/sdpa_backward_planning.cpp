@@ -8,7 +8,7 @@ namespace fusium::cuda {
 namespace {
 
 using enum SdpaProblem::Operand;
-using enum SdpaBackwardProblem::Operand;
+using Backward = SdpaBackwardProblem;
 
 /// Without the extents' addresses, so good only for counting.
 SequenceTiles tiles_of(const SdpaProblem& p, Kept side, int rows) {
@@ -83,7 +83,7 @@ BackwardFrame::BackwardFrame(const SdpaBackwardProblem& p, const GpuInfo& gpu, P
               {.blocks = p.forward.batch * p.forward.heads, .threads = 32}, [*this](const Arguments& arguments) {
                 return SdpaSinksParams{.common = common(arguments),
                                        .lse = {arguments.operands[kLse], problem_.forward.lse.strides, Kind::f32},
-                                       .d_sinks = output_of(problem_.d_sinks, arguments.operands[kDSinks], 1)};
+                                       .d_sinks = output_of(problem_.d_sinks, arguments.operands[Backward::kDSinks], 1)};
               });
 }
 
@@ -107,7 +107,7 @@ void BackwardFrame::add_rows(const GpuInfo& gpu, Program& program) const {
                                       .o = {arguments.operands[kO], forward.o.strides, forward.v_dim},
                                       .lse = {arguments.operands[kLse], forward.lse.strides, Kind::f32},
                                       .lse_rest = bind_to(forward.lse_rest, arguments.operands[kLseRest]),
-                                      .d_lse = bind_to(problem_.d_lse, arguments.operands[kDLse])};
+                                      .d_lse = bind_to(problem_.d_lse, arguments.operands[Backward::kDLse])};
               });
 }
 
@@ -133,7 +133,7 @@ void BackwardFrame::add_mask_gradient(const SideLayout& d_mask, const GpuInfo& g
       [*this, params](const Arguments& arguments) {
         SdpaMaskGradientParams bound = params;
         bound.common = common(arguments);
-        bound.d_mask = output_of(problem_.d_mask, arguments.operands[kDMask], 1);
+        bound.d_mask = output_of(problem_.d_mask, arguments.operands[Backward::kDMask], 1);
         return bound;
       });
 }
@@ -151,7 +151,7 @@ SdpaBackwardCommon BackwardFrame::common(const Arguments& arguments) const {
           .q = {arguments.operands[kQ], f.q.strides, f.head_dim},
           .k = {arguments.operands[kK], f.k.strides, f.head_dim},
           .v = {arguments.operands[kV], f.v.strides, f.v_dim},
-          .d_o = {arguments.operands[kDO], problem_.d_o.strides, f.v_dim}};
+          .d_o = {arguments.operands[Backward::kDO], problem_.d_o.strides, f.v_dim}};
 }
 
 std::optional<BackwardFrame::Side> BackwardFrame::side(Kept kept, int rows, int blocks) const {
@@ -183,8 +183,8 @@ SdpaGradientParams BackwardFrame::Side::bind(const Arguments& arguments) const {
                    .batch = p.forward.batch,
                    .rows = rows_},
           .order = order_,
-          .first = output_of(queries ? p.dq : p.dk, arguments.operands[queries ? kDQ : kDK], p.forward.head_dim),
-          .second = output_of(p.dv, arguments.operands[kDV], p.forward.v_dim)};
+          .first = output_of(queries ? p.dq : p.dk, arguments.operands[queries ? Backward::kDQ : Backward::kDK], p.forward.head_dim),
+          .second = output_of(p.dv, arguments.operands[Backward::kDV], p.forward.v_dim)};
 }
 
 }  // namespace fusium::cuda

@@ -55,12 +55,18 @@ struct alignas(16) TileKeys {
 struct alignas(16) TileRows {
   static constexpr int kRows = 64;
 
+  struct Quick {
+    float offset;  ///< lse * log2(e) + rest, which will do for 16-bit types unless the tile is `enormous`.
+    float delta;   ///< dO . O - dLSE.
+  };
+
   TileKeys keys;
+  Quick quick[kRows];
   float lse[kRows];
   float rest[kRows];
-  float delta[kRows];  ///< dO . O - dLSE.
   Range ranges[kRows];
   DropoutRow dropout[kRows];
+  int enormous;
 };
 
 struct GradientOutput {

@@ -40,7 +40,7 @@ class SdpaBackwardSm80 {
       const int query = kKeys ? step.row : own;
       const StripSite site{kKeys ? step.head : piece.head, query, kKeys ? own : step.row,
                            (query - piece.first_query) % TileRows::kRows};
-      ScoreGradients<T, C.features, kKept, C.streamed>(c, piece, Tiles::rows(), site).run(s[0], dp[0], scale);
+      ScoreGradients<T, C.features, kKept, C.streamed>(c, piece, Tiles::rows(), site).run(s[0], dp[0], scale, [] {});
       if (p.first.data != nullptr) add_slice(first, dp[0], Tiles::Streamed::first(), first_column, p.first.columns);
       if (kKeys && p.second.data != nullptr)
         add_slice(second, s[0], Tiles::Streamed::second(), first_column, p.second.columns);

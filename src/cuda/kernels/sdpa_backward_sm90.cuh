@@ -1,9 +1,9 @@
 // dQ, or dK and dV, on Hopper, in 16-bit types.
 //
 // One warp of a persistent block draws the pieces, finds their steps and loads both sides by TMA. Each consumer
-// warpgroup keeps 64 rows and has two turns on the tensor cores for a step: one for the scores and their gradient, one
-// for the sums. The others' turns hide what lies between. A thread holds 32 of each of the first two, and half a
-// register for each column that it sums.
+// warpgroup keeps 64 rows. In a turn on the tensor cores it adds one step's sums and computes the next step's scores
+// and their gradient, and the others' turns hide what lies between. A thread holds 32 of each of those, 16 or 32
+// registers of operands, and half a register for each column that it sums; where that is too much, it takes two turns.
 #pragma once
 
 #include "cuda/kernels/pipeline_sm90.cuh"
@@ -18,28 +18,29 @@ template <class T, Kept kKept, SdpaBackwardSm90Config C>
 class SdpaBackwardSm90 {
  public:
   using Params = SdpaBackwardSm90Params;
-  static constexpr int kMaxThreads = 128 * (1 + C.warpgroups);
+  static constexpr int kMaxThreads = 128 * (1 + C.kConsumers);
   static constexpr int kMinBlocks = 1;
 
   static FUSIUM_DEVICE void run(const Params& p) {
     const int warp = warp_index();
     if (warp == 0 && elect_one()) {
-      kept_ring().init(4 * C.warpgroups);
-      streamed_ring().init(4 * C.warpgroups);
+      kept_ring().init(4 * consumers());
+      streamed_ring().init(4 * consumers());
     }
     __syncthreads();
     if (warp < 4) {
-      release_registers<C.warpgroups == 2 ? 40 : 32>();
+      release_registers<40>();
       if (warp == 0) produce(p);
     } else {
-      claim_registers<C.warpgroups == 2 ? 232 : 160>();
-      consume(p.gradients, warp - 4);
+      claim_registers<232>();
+      Consumer(p.gradients, warp - 4).run();
     }
   }
 
  private:
   static constexpr bool kKeys = kKept == Kept::keys;
   static constexpr int kRows = SdpaBackwardSm90Config::kRows;
+  static constexpr bool kOneTurn = !kKeys || C.head_dim + C.v_dim <= 192;
   static constexpr int kSlotBytes = C.slot_bytes();
   static constexpr int kBarrierOffset = C.barrier_offset();
 
@@ -80,8 +81,9 @@ class SdpaBackwardSm90 {
     }
   };
 
-  static FUSIUM_DEVICE Slot kept_slot(int stage, int consumer) { return {stage * C.warpgroups + consumer}; }
-  static FUSIUM_DEVICE Slot streamed_slot(int stage) { return {C.kept_stages * C.warpgroups + stage}; }
+  static FUSIUM_DEVICE int consumers() { return static_cast<int>(blockDim.x / 128) - 1; }
+  static FUSIUM_DEVICE Slot kept_slot(int stage, int consumer) { return {stage * C.kConsumers + consumer}; }
+  static FUSIUM_DEVICE Slot streamed_slot(int stage) { return {C.kept_stages * C.kConsumers + stage}; }
   static FUSIUM_DEVICE Ring<C.kept_stages> kept_ring() { return Ring<C.kept_stages>(shared_base() + kBarrierOffset); }
   static FUSIUM_DEVICE Ring<C.stages> streamed_ring() {
     return Ring<C.stages>(shared_base() + kBarrierOffset + 16 * C.kept_stages);
@@ -111,7 +113,7 @@ class SdpaBackwardSm90 {
       if (elect_one()) {
         note.state = finished ? State::finished : more ? State::more : State::last;
 #pragma unroll 1
-        for (int consumer = 0; consumer < C.warpgroups && more; ++consumer) {
+        for (int consumer = 0; consumer < consumers() && more; ++consumer) {
           const int row = piece.written.begin + kRows * consumer;
           if (row >= piece.written.end) break;
           kept_slot(kept.stage(), consumer)
@@ -158,104 +160,164 @@ class SdpaBackwardSm90 {
     named_barrier_wait(8 + consumer, 128);
   }
 
-  template <int kColumns, class Tile>
-  static FUSIUM_DEVICE void issue_scores(float (&s)[kRows / 2], Tile kept, Tile streamed) {
-    FUSIUM_UNROLL
-    for (int step = 0; step < kColumns / 16; ++step)
-      Wgmma<T, kRows>::template run<Major::k, Major::k>(s, kept.k_major(step), streamed.k_major(step), step > 0);
-  }
+  class Consumer {
+   public:
+    FUSIUM_DEVICE Consumer(const SdpaGradientParams& p, int warp)
+        : p_(p),
+          c_(p.common),
+          warp_(warp),
+          kept_(kept_ring()),
+          streamed_(streamed_ring()),
+          turns_(warp / 4, consumers()) {}
 
-  template <int kSums, class Tile>
-  static FUSIUM_DEVICE void issue_sums(float (&sums)[kSums], const u32 (&words)[kRows / 4], Tile streamed) {
-    FUSIUM_UNROLL
-    for (int step = 0; step < kRows / 16; ++step)
-      Wgmma<T, 2 * kSums>::template run<Major::mn>(sums, words + 4 * step, streamed.mn_major(step), true);
-  }
+    FUSIUM_DEVICE void run() {
+      for (;;) {
+        kept_.wait_until_full();
+        const Note& about = kept_slot(kept_.stage(), 0).note();
+        const auto state = static_cast<State>(uniform(static_cast<int>(about.state)));
+        if (state == State::finished) return;
+        FUSIUM_UNROLL
+        for (float& sum : first_) sum = 0;
+        FUSIUM_UNROLL
+        for (float& sum : second_) sum = 0;
+        if (state == State::more) take_steps(about.piece);
 
-  static FUSIUM_DEVICE void consume(const SdpaGradientParams& p, int warp) {
-    const SdpaBackwardCommon& c = p.common;
-    const int consumer = warp / 4;
-    auto kept = kept_ring();
-    auto streamed = streamed_ring();
-    const Turns turns(consumer, C.warpgroups);
-    for (;;) {
-      kept.wait_until_full();
-      const Slot own = kept_slot(kept.stage(), consumer);
-      const Note& about = kept_slot(kept.stage(), 0).note();
-      auto state = static_cast<State>(uniform(static_cast<int>(about.state)));
-      if (state == State::finished) return;
-      const GradientPiece& piece = about.piece;
-      const int first_row = uniform(piece.written.begin) + kRows * consumer;
-      const int strip_row = first_row + warp % 4 * 16;
-      const bool works = first_row < uniform(piece.written.end);
-      const float scale = c.rules.factor();
-
-      float first[C.head_dim / 2] = {};
-      float second[kKeys ? C.v_dim / 2 : 1] = {};
-      while (state == State::more) {
-        streamed.wait_until_full();
-        const Slot slot = streamed_slot(streamed.stage());
-        const Note& note = slot.note();
-        state = static_cast<State>(uniform(static_cast<int>(note.state)));
-        const int row = uniform(note.step.row);
-        if constexpr (C.features.ranged)
-          clear_outside(slot, row, {uniform(piece.other.begin), uniform(piece.other.end)}, consumer);
-        const TileRows& rows = (kKeys ? slot : own).note().rows;
-        const int key = kKeys ? first_row : row;
-        if (!__any_sync(kWholeWarp, works && !rows.keys.any.within({key, key + kRows}).empty())) {
-          for (int turn = 0; turn < 2; ++turn) {
-            turns.take();
-            turns.pass();
-          }
-          streamed.release();
-          continue;
-        }
-
-        float s[kRows / 2];
-        float dp[kRows / 2];
-        turns.take();
-        begin_products();
-        issue_scores<C.head_dim>(s, own.first(), slot.first());
-        issue_scores<C.v_dim>(dp, own.second(), slot.second());
-        commit_products();
-        turns.pass();
-        wait_for_products<0>();
-        pin(s);
-        pin(dp);
-
-        const StripSite site =
-            kKeys ? StripSite{note.step.head, row, strip_row, 0} : StripSite{piece.head, strip_row, row, warp % 4 * 16};
-        ScoreGradients<T, C.features, kKept, kRows>(c, piece, rows, site).run(s, dp, scale);
-        u32 weights[kRows / 4];
-        u32 gradients[kRows / 4];
-        to_operand<T>(dp, gradients);
-        pin(gradients);
-        pin(first);
-        if constexpr (kKeys) {
-          to_operand<T>(s, weights);
-          pin(weights);
-          pin(second);
-        }
-        turns.take();
-        begin_products();
-        issue_sums(first, gradients, slot.first());
-        if constexpr (kKeys) issue_sums(second, weights, slot.second());
-        commit_products();
-        turns.pass();
-        wait_for_products<0>();
-        pin(first);
-        if constexpr (kKeys) pin(second);
-        streamed.release();
+        const GradientPiece piece = about.piece;
+        __syncwarp();
+        kept_.release();
+        const int strip_row = uniform(piece.written.begin) + 16 * warp_;
+        if (strip_row >= uniform(piece.written.end)) continue;
+        store_gradient<T, true>(first_, scale(), p_.first, piece, strip_row);
+        if constexpr (kKeys)
+          store_gradient<T, true>(second_, C.features.dropout ? c_.rules.dropout.gain : 1, p_.second, piece, strip_row);
       }
-
-      const GradientPiece done = piece;
-      __syncwarp();
-      kept.release();
-      store_gradient<T, true>(first, scale, p.first, done, strip_row);
-      if constexpr (kKeys)
-        store_gradient<T, true>(second, C.features.dropout ? c.rules.dropout.gain : 1, p.second, done, strip_row);
     }
-  }
+
+   private:
+    FUSIUM_DEVICE void take_steps(const GradientPiece& piece) {
+      receive(streamed_, piece);
+      take_turn_for_scores();
+      if constexpr (kOneTurn) wait_for_scores();
+      for (;;) {
+        const Note& note = streamed_slot(streamed_.stage()).note();
+        const bool last = __any_sync(kWholeWarp, note.state == State::last);
+        const int strip_row = piece.written.begin + 16 * warp_;
+        const StripSite site = kKeys ? StripSite{note.step.head, note.step.row, strip_row, 0}
+                                     : StripSite{piece.head, strip_row, note.step.row, warp_ % 4 * 16};
+        ScoreGradients<T, C.features, kKept, kRows>(c_, piece, kKeys ? note.rows : own().note().rows, site)
+            .run(s_, dp_, scale(), [&] {
+              if constexpr (!kOneTurn) wait_for_scores();
+            });
+        to_operand<T>(dp_, gradients_);
+        if constexpr (kKeys) to_operand<T>(s_, weights_);
+        if (last) break;
+
+        auto next = streamed_;
+        next.advance();
+        receive(next, piece);
+        turns_.take();
+        issue_sums();
+        if constexpr (kOneTurn) issue_scores(own(), next.stage());
+        turns_.pass();
+        end_step<kOneTurn>();
+        if constexpr (!kOneTurn) take_turn_for_scores();
+      }
+      turns_.take();
+      issue_sums();
+      turns_.pass();
+      end_step<false>();
+    }
+
+    /// One that lives on the device always rescales or caps.
+    FUSIUM_DEVICE float scale() const {
+      return C.features.rescales || C.features.softcap ? c_.rules.factor() : c_.rules.scale;
+    }
+    FUSIUM_DEVICE Slot own() const { return kept_slot(kept_.stage(), warp_ / 4); }
+
+    FUSIUM_DEVICE void receive(const Ring<C.stages>& ring, const GradientPiece& piece) const {
+      ring.wait_until_full();
+      if constexpr (C.features.ranged) {
+        const Slot slot = streamed_slot(ring.stage());
+        if (p_.common.sequences.queries.values.data != nullptr || p_.common.sequences.keys.values.data != nullptr)
+          clear_outside(slot, uniform(slot.note().step.row), {uniform(piece.other.begin), uniform(piece.other.end)},
+                        warp_ / 4);
+      }
+    }
+
+    template <int kColumns, class Tile>
+    static FUSIUM_DEVICE void multiply_rows(float (&s)[kRows / 2], Tile kept, Tile streamed) {
+      FUSIUM_UNROLL
+      for (int step = 0; step < kColumns / 16; ++step)
+        Wgmma<T, kRows>::template run<Major::k, Major::k>(s, kept.k_major(step), streamed.k_major(step), step > 0);
+    }
+
+    template <int kSums, class Tile>
+    static FUSIUM_DEVICE void add_product(float (&sums)[kSums], const u32 (&words)[kRows / 4], Tile streamed) {
+      FUSIUM_UNROLL
+      for (int step = 0; step < kRows / 16; ++step)
+        Wgmma<T, 2 * kSums>::template run<Major::mn>(sums, words + 4 * step, streamed.mn_major(step), true);
+    }
+
+    FUSIUM_DEVICE void issue_scores(Slot kept, int stage) {
+      begin_products();
+      multiply_rows<C.head_dim>(s_, kept.first(), streamed_slot(stage).first());
+      multiply_rows<C.v_dim>(dp_, kept.second(), streamed_slot(stage).second());
+      commit_products();
+    }
+
+    FUSIUM_DEVICE void take_turn_for_scores() {
+      // The shuffle keeps the assembler from holding all of the kept tiles' descriptors in registers.
+      const Slot kept{uniform(own().index)};
+      turns_.take();
+      issue_scores(kept, streamed_.stage());
+      turns_.pass();
+    }
+
+    FUSIUM_DEVICE void wait_for_scores() {
+      wait_for_products<0>();
+      pin(s_);
+      pin(dp_);
+    }
+
+    FUSIUM_DEVICE void issue_sums() {
+      const Slot slot = streamed_slot(streamed_.stage());
+      pin(gradients_);
+      pin(first_);
+      if constexpr (kKeys) {
+        pin(weights_);
+        pin(second_);
+      }
+      begin_products();
+      add_product(first_, gradients_, slot.first());
+      if constexpr (kKeys) add_product(second_, weights_, slot.second());
+      commit_products();
+    }
+
+    template <bool kWithScores>
+    FUSIUM_DEVICE void end_step() {
+      wait_for_products<0>();
+      pin(first_);
+      if constexpr (kKeys) pin(second_);
+      if constexpr (kWithScores) {
+        pin(s_);
+        pin(dp_);
+      }
+      streamed_.release();
+    }
+
+    const SdpaGradientParams& p_;
+    const SdpaBackwardCommon& c_;
+    int warp_;  ///< Among the consumers' warps.
+    Ring<C.kept_stages> kept_;
+    Ring<C.stages> streamed_;
+    Turns turns_;
+    float s_[kRows / 2];
+    float dp_[kRows / 2];
+    u32 weights_[kRows / 4];
+    u32 gradients_[kRows / 4];
+    float first_[C.head_dim / 2];
+    float second_[kKeys ? C.v_dim / 2 : 1];
+  };
 };
 
 }  // namespace fusium::cuda

@@ -8,11 +8,11 @@ namespace fusium::cuda {
 
 struct SdpaBackwardSm90Config {
   static constexpr int kRows = TileRows::kRows;  ///< That a consumer keeps, and in a step.
-  static constexpr int kNoteBytes = 2048;        ///< For a TileRows, and what else the producer has to say.
+  static constexpr int kConsumers = 2;           ///< A launch may have fewer.
+  static constexpr int kNoteBytes = 3072;        ///< For a TileRows, and what else the producer has to say.
 
   int head_dim;  ///< Rounded up to 16.
   int v_dim;
-  int warpgroups;
   int kept_stages;
   int stages;
   SdpaFeatures features;
@@ -23,7 +23,7 @@ struct SdpaBackwardSm90Config {
   }
   // Shared memory holds the kept slots, the streamed ones, and the barriers.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int barrier_offset() const {
-    return (warpgroups * kept_stages + stages) * slot_bytes();
+    return (kConsumers * kept_stages + stages) * slot_bytes();
   }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const {
     return barrier_offset() + 16 * (kept_stages + stages);

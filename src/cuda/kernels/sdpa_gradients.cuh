@@ -134,14 +134,27 @@ template <class T, SdpaFeatures F, Kept kKept, int kColumns, bool kOfMask = fals
 class ScoreGradients {
   static constexpr bool kByColumn = kKept == Kept::keys;  ///< Whether the queries run along the strip.
   static constexpr int kCount = kColumns / 2;
+  using Quick = TileRows::Quick;
 
  public:
   FUSIUM_DEVICE ScoreGradients(const SdpaBackwardCommon& c, const GradientPiece& piece, const TileRows& rows,
                                StripSite site)
       : c_(c), piece_(piece), rows_(rows), site_(site) {}
 
-  FUSIUM_DEVICE void run(float (&s)[kCount], float (&dp)[kCount], float scale) const {
+  /// arrive() waits for the products, after what they can hide has been started.
+  template <class Arrive>
+  FUSIUM_DEVICE void run(float (&s)[kCount], float (&dp)[kCount], float scale, Arrive arrive) const {
     const Range keys{site_.key, site_.key + (kByColumn ? 16 : kColumns)};
+    const bool edge = __any_sync(kWholeWarp, keys.begin < rows_.keys.all.begin || keys.end > rows_.keys.all.end);
+    const bool enormous = sizeof(T) == 4 || __any_sync(kWholeWarp, rows_.enormous != 0);
+    const Quick own[2] = {rows_.quick[row_of(0)], rows_.quick[row_of(2)]};
+    const auto quick_of = [&](int i) {
+      if constexpr (!kByColumn) return own[half_of(i)];
+      const float4 two = *reinterpret_cast<const float4*>(rows_.quick + row_of(i & ~3));
+      return i % 2 == 0 ? Quick{two.x, two.y} : Quick{two.z, two.w};
+    };
+    arrive();
+
     float factor = scale;
     if constexpr (F.softcap) {
       FUSIUM_UNROLL
@@ -151,12 +164,12 @@ class ScoreGradients {
       factor = c_.rules.softcap;
     }
 
-    // dp takes in all but the weight, which needs the score in its place.
+    // The cap's derivative needs the score, which the weight is about to replace.
+    constexpr bool kEarly = F.softcap && !kOfMask;
     FUSIUM_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if constexpr (F.dropout) dp[i] = keeps(i) ? dp[i] * c_.rules.dropout.gain : 0;
-      dp[i] -= row_value(rows_.delta, i);
-      if constexpr (F.softcap && !kOfMask) dp[i] *= fmaf(-s[i], s[i], 1);
+      if constexpr (kEarly) dp[i] = (dp[i] - quick_of(i).delta) * fmaf(-s[i], s[i], 1);
     }
 
     if constexpr (F.rescales && (!F.masked() || F.mask == Kind::boolean)) {
@@ -172,12 +185,19 @@ class ScoreGradients {
         s[i] = fmaf(-slope, fabsf(static_cast<float>(key_of(i) - query_of(i) - piece_.diagonal)), s[i]);
     }
 
-    FUSIUM_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      s[i] = fast_exp2(fmaf(fmaf(s[i], factor, -row_value(rows_.lse, i)), kLog2E, -row_value(rows_.rest, i)));
-      dp[i] *= s[i];
+    const auto weigh = [&](auto exponent) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        s[i] = fast_exp2(exponent(i));
+        dp[i] = (kEarly ? dp[i] : dp[i] - quick_of(i).delta) * s[i];
+      }
+    };
+    if (enormous) {
+      weigh([&](int i) { return fmaf(fmaf(s[i], factor, -rows_.lse[row_of(i)]), kLog2E, -rows_.rest[row_of(i)]); });
+    } else {
+      weigh([&](int i) { return fmaf(s[i], factor * kLog2E, -quick_of(i).offset); });
     }
-    if (__any_sync(kWholeWarp, keys.begin < rows_.keys.all.begin || keys.end > rows_.keys.all.end)) {
+    if (edge) {
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; ++i) {
         if (!rows_.ranges[row_of(i)].holds(key_of(i))) s[i] = dp[i] = 0;
@@ -197,12 +217,6 @@ class ScoreGradients {
   FUSIUM_DEVICE int key_of(int i) const { return site_.key + (kByColumn ? lane_row(half_of(i)) : along(i)); }
   FUSIUM_DEVICE bool keeps(int i) const { return c_.rules.dropout.keeps(rows_.dropout[row_of(i)], key_of(i)); }
 
-  FUSIUM_DEVICE float row_value(const float* values, int i) const {
-    if constexpr (!kByColumn) return values[row_of(i)];
-    const float2 pair = *reinterpret_cast<const float2*>(values + row_of(i & ~1));
-    return i % 2 == 0 ? pair.x : pair.y;
-  }
-
   /// An additive mask takes the factor in, with the forward pass's rounding.
   FUSIUM_DEVICE void apply_mask(float (&s)[kCount], float (&dp)[kCount], Range keys, float& factor) const {
     const SideTensor& mask = c_.rules.mask;
@@ -210,19 +224,34 @@ class ScoreGradients {
     const bool reads =
         keys.begin < c_.sequences.keys.size && (rows_.keys.uneven & granules_of(keys, c_.granule_log2)) != 0;
     if (__any_sync(kWholeWarp, reads)) {
-      const u8* const head =
-          static_cast<const u8*>(mask.data) + mask.strides.at(piece_.batch, site_.head, 0) * (bits_of(F.mask) / 8);
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const u32 query = lesser(query_of(i), c_.sequences.queries.size - 1);
-        const u32 key = lesser(key_of(i), c_.sequences.keys.size - 1);
-        const float value = read_element(head, F.mask, query * mask.strides.row + key * mask.strides.column);
-        if constexpr (kAdds) {
-          s[i] = fmaf(s[i], factor, value);
-        } else if (value == 0) {
-          s[i] = -infinity();
-          dp[i] = 0;
+      constexpr int kBytes = bits_of(F.mask) / 8;
+      const auto apply = [&](auto value_of) {
+        FUSIUM_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          const float value = value_of(i);
+          if constexpr (kAdds) {
+            s[i] = fmaf(s[i], factor, value);
+          } else if (value == 0) {
+            s[i] = -infinity();
+            dp[i] = 0;
+          }
         }
+      };
+      const u8* const head = static_cast<const u8*>(mask.data) + mask.strides.at(piece_.batch, site_.head, 0) * kBytes;
+      const int last_query = c_.sequences.queries.size - 1;
+      const int last_key = c_.sequences.keys.size - 1;
+      const auto row_at = [&](int i) {
+        return head + static_cast<u32>(lesser(query_of(i), last_query)) * (mask.strides.row * kBytes);
+      };
+      if (mask.strides.column == 1 && keys.end - 1 <= last_key) {
+        const int own = key_of(0) * kBytes;
+        apply([&](int i) {
+          return read_element(row_at(i) + static_cast<u32>(own), F.mask, kByColumn ? 8 * half_of(i) : column_of(i));
+        });
+      } else {
+        apply([&](int i) {
+          return read_element(row_at(i), F.mask, static_cast<u32>(lesser(key_of(i), last_key)) * mask.strides.column);
+        });
       }
     } else if constexpr (kAdds) {
       FUSIUM_UNROLL
@@ -255,12 +284,13 @@ template <class T, bool kVectors, int kCount>
 FUSIUM_DEVICE void store_gradient(float (&sums)[kCount], float factor, const GradientOutput& output,
                                   const GradientPiece& piece, int first, int first_column = 0) {
   if (output.data == nullptr) return;
-  const bool live[2] = {piece.live.holds(first + lane_row(0)), piece.live.holds(first + lane_row(1))};
+  const int own = first + static_cast<int>(fresh_lane_index() / 4);
+  const bool live[2] = {piece.live.holds(own), piece.live.holds(own + 8)};
   FUSIUM_UNROLL
   for (int i = 0; i < kCount; ++i) sums[i] = live[half_of(i)] ? sums[i] * factor : 0;
   FUSIUM_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int row = first + lane_row(half);
+    const int row = own + 8 * half;
     T* const target = static_cast<T*>(output.data) + output.strides.at(piece.batch, piece.head, row) +
                       first_column * output.strides.column;
     store_row<kVectors>(target, output.strides.column, row < piece.written.end ? output.columns - first_column : 0,

@@ -42,7 +42,7 @@ class SdpaMaskGradient {
       Tiles::multiply(s, dp, warp);
       const StripSite site{head, query + 16 * warp, key, (query + 16 * warp) % TileRows::kRows};
       ScoreGradients<T, C.features, Kept::queries, C.streamed, true>(c, piece, Tiles::rows(), site)
-          .run(s[0], dp[0], scale);
+          .run(s[0], dp[0], scale, [] {});
       FUSIUM_UNROLL
       for (int i = 0; i < C.streamed / 2; ++i) sums[i] += dp[0][i];
     }

@@ -33,6 +33,7 @@ class SdpaRows {
     float rest = 0;
     float delta = 0;
     if (live) {
+      const float product = dot(p, batch, head, position);
       const Range band = visibility.of(position);
       own = p.summaries.data != nullptr ? p.summaries.data[p.summaries.strides.at(batch, head, position)].within(band)
                                         : RowKeys{band, ~u64{0}, c.rules.mask.data != nullptr ? ~u64{0} : 0};
@@ -40,7 +41,7 @@ class SdpaRows {
       if (p.lse_rest.data != nullptr) rest = p.lse_rest.at(batch, head, position) * kLog2E;
       if (p.d_lse.data != nullptr && lse != -infinity() && threadIdx.x % 4 == 0)
         delta = -p.d_lse.at(batch, head, position);
-      if (!own.range.empty()) delta += dot(p, batch, head, position);
+      if (!own.range.empty()) delta += product;
     }
     delta += __shfl_xor_sync(kWholeWarp, delta, 1);
     delta += __shfl_xor_sync(kWholeWarp, delta, 2);
@@ -48,7 +49,7 @@ class SdpaRows {
     if (threadIdx.x % 4 == 0) {
       tile.lse[row] = idle ? infinity() : lse;
       tile.rest[row] = rest;
-      tile.delta[row] = delta;
+      tile.quick[row] = {idle ? infinity() : fmaf(lse, kLog2E, rest), delta};
       tile.ranges[row] = idle ? Range{} : own.range;
       if (c.rules.dropout.threshold != 0) tile.dropout[row] = c.rules.dropout.row(batch, head, position);
     }
@@ -58,7 +59,8 @@ class SdpaRows {
     TileKeys* const warps = &shared_at<TileKeys>(shared_base());
     keys = join_lanes(keys);
     if (lane_index() == 0) warps[threadIdx.x / 32] = keys;
-    __syncthreads();
+    const int enormous = __syncthreads_or(!idle && !(fabsf(lse) < 512));
+    if (threadIdx.x == 0) tile.enormous = enormous;
     keys = join_lanes(warps[lane_index() % (kMaxThreads / 32)]);
     if (threadIdx.x == 0) tile.keys = {keys.all.within(keys.any), keys.any, keys.occupied, keys.uneven};
   }
@@ -115,7 +117,7 @@ struct SdpaSinks {
     for (int position = rows.begin + lane_index(); position < rows.end && sink != -infinity(); position += 32) {
       const TileRows& tile = tiles[(position - first) / TileRows::kRows];
       const int row = (position - first) % TileRows::kRows;
-      sum -= tile.delta[row] * exp2f((sink - p.lse.at(batch, head, position)) * kLog2E - tile.rest[row]);
+      sum -= tile.quick[row].delta * exp2f((sink - p.lse.at(batch, head, position)) * kLog2E - tile.rest[row]);
     }
     for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
     if (lane_index() == 0) static_cast<Out*>(p.d_sinks.data)[p.d_sinks.strides.at(batch, head, 0)] = narrow<Out>(sum);

@@ -11,17 +11,15 @@ namespace {
 
 using Config = SdpaBackwardSm90Config;
 
-Config choose_config(const SdpaProblem& p, Kept kept, const GpuInfo& gpu) {
+Config choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
   Config c{.head_dim = round_up(p.head_dim, 16),
            .v_dim = round_up(p.v_dim, 16),
-           .warpgroups = 2,
            .kept_stages = 2,
            .stages = 4,
            .features = features_of(p, false)};
-  const bool plain = !c.features.masked() && !c.features.rescales && !c.features.softcap && !c.features.dropout;
-  const int summed = c.head_dim + (kept == Kept::keys ? c.v_dim : 0);
-  if (summed <= (plain ? 128 : 64) && c.v_dim <= 128) c.warpgroups = 3;
   if (c.shared_bytes() > gpu.shared_bytes) c.kept_stages = 1;
+  // The steps that are loaded ahead also hide the finding of the next piece.
+  c.stages = 8;
   while (c.shared_bytes() > gpu.shared_bytes) --c.stages;
   return c;
 }
@@ -71,20 +69,22 @@ Program plan(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
   Program program;
   const BackwardFrame frame(p, gpu, program);
   for (const Kept kept : {Kept::keys, Kept::queries}) {
-    const Config c = choose_config(p.forward, kept, gpu);
-    const auto side = frame.side(kept, Config::kRows * c.warpgroups, gpu.multiprocessors);
+    const Config c = choose_config(p.forward, gpu);
+    const int consumers =
+        (kept == Kept::keys ? p.forward.kv_len : p.forward.q_len) > Config::kRows ? Config::kConsumers : 1;
+    const auto side = frame.side(kept, Config::kRows * consumers, gpu.multiprocessors);
     if (!side) continue;
     const bool draws = side->pieces() > gpu.multiprocessors && (c.features.ranged || p.forward.banded());
     const std::size_t tickets = draws ? program.reserve(sizeof(u64)) : 0;
     program.add(
         {.name = "sdpa_backward_sm90",
          .type = fmt::format("SdpaBackwardSm90<{}, Kept({}), SdpaBackwardSm90Config{{.head_dim = {}, .v_dim = {}, "
-                             ".warpgroups = {}, .kept_stages = {}, .stages = {}, .features = {}}}>",
-                             to_string(dtype), fmt::underlying(kept), c.head_dim, c.v_dim, c.warpgroups, c.kept_stages,
-                             c.stages, source_of(c.features)),
+                             ".kept_stages = {}, .stages = {}, .features = {}}}>",
+                             to_string(dtype), fmt::underlying(kept), c.head_dim, c.v_dim, c.kept_stages, c.stages,
+                             source_of(c.features)),
          .wgmma = {{dtype, Config::kRows}, {dtype, c.head_dim}, {dtype, c.v_dim}}},
         {.blocks = lesser(side->pieces(), gpu.multiprocessors),
-         .threads = 128 * (1 + c.warpgroups),
+         .threads = 128 * (1 + consumers),
          .shared_bytes = c.shared_bytes()},
         [side = *side, draws, tickets, own = SideMaps(p, kept),
          other = SideMaps(p, kept == Kept::keys ? Kept::queries : Kept::keys)](const Arguments& arguments) {
