@@ -43,6 +43,19 @@ struct Quantized {
   Quantization quantization;
 };
 
+/// Each has the type, the shape and the order in memory of what it is the gradient of.
+struct WeightedGradients {
+  Tensor x;
+  Tensor weight;
+  Tensor bias;
+};
+
+/// Both have the result's shape: that of a broadcast operand is still to be summed.
+struct BinaryGradients {
+  Tensor x;
+  Tensor other;
+};
+
 class Graph;
 
 namespace detail {
@@ -87,11 +100,23 @@ class FUSIUM_API Graph {
   /// ...) or, if transposed, (Cin, Cout / groups, ...). The result is laid out like x.
   Tensor conv(const Tensor& x, const Tensor& weight, const ConvOptions& options = {});
 
+  /// The gradients, given that of the result before any post-ops. Only those that an output depends on are computed.
+  /// The options are the forward node's: a bias is not read, and post-ops are refused.
+  WeightedGradients linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                    const LinearOptions& options = {});
+  WeightedGradients conv_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                  const ConvOptions& options = {});
+
   /// An elementwise node runs inside the linear, conv or elementwise node that makes its input, if nothing else needs
   /// that.
   Tensor unary(Op op, const Tensor& x, std::optional<double> a = {}, std::optional<double> b = {});
   /// x OP alpha * other, in x's type. The two broadcast against each other.
   Tensor binary(Op op, const Tensor& x, const Tensor& other, double alpha = 1);
+
+  /// dy times the derivative at x. Where that is zero, so is the gradient, whatever dy is.
+  Tensor unary_backward(Op op, const Tensor& dy, const Tensor& x, std::optional<double> a = {},
+                        std::optional<double> b = {});
+  BinaryGradients binary_backward(Op op, const Tensor& dy, const Tensor& x, const Tensor& other, double alpha = 1);
 
   /// Views cost nothing unless they are outputs. One size of a reshape may be -1; where strides cannot do it, it
   /// copies.

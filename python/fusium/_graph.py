@@ -214,6 +214,41 @@ class Graph:
         options = geometry(stride, padding, dilation, groups, transposed, output_padding)
         return self._graph.weighted(x, weight, bias, *split_post(post), options, tf32, name)
 
+    def linear_backward(
+        self, dy: Tensor, x: Tensor, weight: Tensor, *, tf32: bool = False, name: str = ""
+    ) -> tuple[Tensor, ...]:
+        """Returns the gradients of x, the weight and the bias. Only those that an output needs are computed."""
+        return tuple(self._graph.weighted_backward(dy, x, weight, None, tf32, name))
+
+    def conv_backward(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        transposed: bool = False,
+        output_padding: PerAxis = 0,
+        tf32: bool = False,
+        name: str = "",
+    ) -> tuple[Tensor, ...]:
+        """Is like `linear_backward`, with the options of the forward convolution."""
+        options = geometry(stride, padding, dilation, groups, transposed, output_padding)
+        return tuple(self._graph.weighted_backward(dy, x, weight, options, tf32, name))
+
+    def unary_backward(self, op: str, dy: Tensor, x: Tensor, a: float | None = None, b: float | None = None) -> Tensor:
+        """Returns dy times the derivative at x."""
+        return self._graph.unary_backward(op, dy, x, a, b)
+
+    def binary_backward(
+        self, op: str, dy: Tensor, x: Tensor, other: Tensor, alpha: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the gradients of x and of `other`, both in the result's shape."""
+        return self._graph.binary_backward(op, dy, x, other, alpha)
+
     def unary(self, op: str, x: Tensor, a: float | None = None, b: float | None = None) -> Tensor:
         """Adds an elementwise node, which is fused into x's producer where that is possible."""
         return self._graph.unary(op, x, a, b)

@@ -30,6 +30,10 @@ Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const s
                     const PostSpec& post, std::span<const Tensor> others, const std::optional<Geometry>& geometry,
                     bool tf32, const std::string& name);
 
+/// Adds a conv_backward node, or a linear_backward one. Returns the gradients of x, the weight and the bias.
+std::vector<Tensor> add_weighted_backward(Graph& graph, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                          const std::optional<Geometry>& geometry, bool tf32, const std::string& name);
+
 /// A node's tensors, by the names of Python's arguments. Quantized ones add "<name>.scales" and "<name>.zero_points".
 using NamedTensors = std::map<std::string, Tensor>;
 

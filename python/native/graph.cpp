@@ -16,6 +16,19 @@ TensorDesc describe(int dtype, const Sizes& shape, const std::optional<Sizes>& s
   return {static_cast<DType>(dtype), dims(shape), static_cast<Layout>(layout)};
 }
 
+ConvOptions conv_options(const Geometry& geometry, bool tf32, const std::string& name) {
+  const auto& [stride, before, after, dilation, extra, groups, transposed] = geometry;
+  return {.stride = dims(stride),
+          .padding = dims(before),
+          .padding_after = dims(after),
+          .dilation = dims(dilation),
+          .groups = groups,
+          .transposed = transposed,
+          .output_padding = dims(extra),
+          .tf32 = tf32,
+          .name = name};
+}
+
 /// A negative index is the CPU.
 Device device_at(int index, int threads) { return index < 0 ? Device::cpu({.threads = threads}) : Device::cuda(index); }
 
@@ -56,19 +69,17 @@ Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const s
     if (op.op >= Op::add && op.op != Op::accumulate && other != others.end()) op.other = *other++;
   }
   if (!geometry) return graph.linear(x, weight, {.bias = bias, .post = ops, .tf32 = tf32, .name = name});
-  const auto& [stride, before, after, dilation, extra, groups, transposed] = *geometry;
-  return graph.conv(x, weight,
-                    {.bias = bias,
-                     .stride = dims(stride),
-                     .padding = dims(before),
-                     .padding_after = dims(after),
-                     .dilation = dims(dilation),
-                     .groups = groups,
-                     .transposed = transposed,
-                     .output_padding = dims(extra),
-                     .post = ops,
-                     .tf32 = tf32,
-                     .name = name});
+  ConvOptions options = conv_options(*geometry, tf32, name);
+  options.bias = bias;
+  options.post = ops;
+  return graph.conv(x, weight, options);
+}
+
+std::vector<Tensor> add_weighted_backward(Graph& graph, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                          const std::optional<Geometry>& geometry, bool tf32, const std::string& name) {
+  const WeightedGradients gradients = geometry ? graph.conv_backward(dy, x, weight, conv_options(*geometry, tf32, name))
+                                               : graph.linear_backward(dy, x, weight, {.tf32 = tf32, .name = name});
+  return {gradients.x, gradients.weight, gradients.bias};
 }
 
 void bind_graph(nb::module_& module) {
@@ -133,6 +144,17 @@ void bind_graph(nb::module_& module) {
           arg, arg, any(), any())
       .def("binary", [](Graph& self, std::string_view op, const Tensor& x, const Tensor& other,
                         double alpha) { return self.binary(op_named(op), x, other, alpha); })
+      .def("weighted_backward", add_weighted_backward, arg, arg, arg, any(), arg, arg)
+      .def(
+          "unary_backward",
+          [](Graph& self, std::string_view op, const Tensor& dy, const Tensor& x, std::optional<double> a,
+             std::optional<double> b) { return self.unary_backward(op_named(op), dy, x, a, b); },
+          arg, arg, arg, any(), any())
+      .def("binary_backward",
+           [](Graph& self, std::string_view op, const Tensor& dy, const Tensor& x, const Tensor& other, double alpha) {
+             const BinaryGradients gradients = self.binary_backward(op_named(op), dy, x, other, alpha);
+             return std::tuple(gradients.x, gradients.other);
+           })
       .def("reshape", [](Graph& self, const Tensor& x, const Sizes& shape) { return self.reshape(x, dims(shape)); })
       .def("permute", [](Graph& self, const Tensor& x, const Sizes& order) { return self.permute(x, dims(order)); })
       .def("slice", &Graph::slice)

@@ -14,6 +14,8 @@ namespace fusium {
 /// that has one tap, so engines need no problem of its own for it. Where every axis is pointwise, batch and spatial
 /// dimensions are merged into the last of them as far as strides allow.
 ///
+/// The weight's strides along its taps may be negative.
+///
 /// Padding counts as zeros, so whether an infinite weight makes NaN of it is not defined.
 struct ConvProblem {
   enum Operand : u8 { kX, kY, kWeight, kFirstOther };
@@ -50,6 +52,15 @@ struct ConvProblem {
   /// ask calls pack(weight, target). The memory lives as long as `constant` does.
   [[nodiscard]] std::byte* packed_constant(std::string_view format, std::size_t bytes,
                                            const std::function<void(const std::byte*, std::byte*)>& pack) const;
+};
+
+/// The gradient of the weight of `conv`, whose x and y (the result's gradient) are read, and whose weight is written,
+/// in a type of its own. None of them is empty. It has no post-ops and is not transposed: there, x and y trade places.
+///
+/// The sum always runs in the same order. A NaN or an infinity may spoil any tap of its own channel.
+struct WeightGradientProblem {
+  ConvProblem conv;
+  bool bias = false;  ///< If so, `conv` is depthwise and pointwise, and x is absent and counts as ones.
 };
 
 /// y = post(x), or a copy if there are no post-ops. All tensors have y's five dimensions, none of them empty, merged

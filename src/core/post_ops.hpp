@@ -28,6 +28,7 @@ struct PostStep {
   bool reversed = false;      ///< A binary step computes (a * other) OP x instead.
   TensorDesc other{};         ///< A binary step's operand, broadcast to the shape of the problem's output.
   bool reads_output = false;  ///< Whether the operand is the output, which therefore cannot hold partial sums.
+  PostForm form = PostForm::value;  ///< Only values are ever `reversed`.
 };
 
 /// The operand of step i is the problem's operand kFirstOther + i.

@@ -11,6 +11,9 @@ std::unique_ptr<Step> prepare(const SdpaProblem& problem, int threads);
 Refusal check(const ConvProblem& problem);
 std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads);
 
+Refusal check(const WeightGradientProblem& problem);
+std::unique_ptr<Step> prepare(const WeightGradientProblem& problem, int threads);
+
 Refusal check(const ElementwiseProblem& problem);
 std::unique_ptr<Step> prepare(const ElementwiseProblem& problem, int threads);
 

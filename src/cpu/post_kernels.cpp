@@ -12,16 +12,16 @@ namespace {
 
 #include "core/portable/post_op_formulas.inc"
 
-template <PostKind kKind, bool kReversed>
+template <PostKind kKind, PostForm kForm, bool kReversed>
 HWY_NOINLINE void apply_kind(const PostPass& pass) {
   const Vec a = splat(static_cast<float>(pass.step.a));
   const Vec b = splat(static_cast<float>(pass.step.b));
   const Vec alpha = splat(static_cast<float>(pass.alpha));
   const auto formula = [&]<class V>(const V& x, const V& other) FUSIUM_LAMBDA {
     if constexpr (!is_binary(kKind)) {
-      return unary_post_op<kKind>(fma(other, alpha, x), V(a), V(b));
+      return unary_step<kKind, kForm>(fma(other, alpha, x), V(a), V(b));
     } else {
-      return kReversed ? binary_post_op<kKind>(other * alpha, x) : binary_post_op<kKind>(x, other * alpha);
+      return kReversed ? binary_step<kKind, kForm>(other * alpha, x) : binary_step<kKind, kForm>(x, other * alpha);
     }
   };
   constexpr int kCount = 4;
@@ -63,9 +63,9 @@ HWY_NOINLINE void apply_kind(const PostPass& pass) {
 }
 
 void apply(const PostPass& pass) {
-  with_post_kind(pass.step.kind, [&]<PostKind kKind>() HWY_ATTR {
-    constexpr bool kOrdered = kKind == PostKind::sub || kKind == PostKind::div;
-    (pass.step.reversed ? apply_kind<kKind, kOrdered> : apply_kind<kKind, false>)(pass);
+  with_post_step(pass.step, [&]<PostKind kKind, PostForm kForm>() HWY_ATTR {
+    constexpr bool kOrdered = kForm == PostForm::value && (kKind == PostKind::sub || kKind == PostKind::div);
+    (pass.step.reversed ? apply_kind<kKind, kForm, kOrdered> : apply_kind<kKind, kForm, false>)(pass);
   });
 }
 

@@ -40,4 +40,19 @@ FUSIUM_PORTABLE void with_post_kind(PostKind kind, const Body& body) {
 #undef FUSIUM_CASE
 }
 
+/// Calls body<kind, form>().
+template <class Body>
+void with_post_step(const PostStep& step, const Body& body) {
+  with_post_kind(step.kind, [&]<PostKind kKind>() {
+    if (step.form == PostForm::value) return body.template operator()<kKind, PostForm::value>();
+    if constexpr (is_binary(kKind)) {
+      if (step.form == PostForm::right_slope) return body.template operator()<kKind, PostForm::right_slope>();
+    }
+    if constexpr (kKind == PostKind::mul) {
+      if (step.form == PostForm::chain_rule) return body.template operator()<kKind, PostForm::chain_rule>();
+    }
+    body.template operator()<kKind, PostForm::slope>();
+  });
+}
+
 }  // namespace fusium::cpu

@@ -24,16 +24,16 @@ void apply_to_f64(const PostPass& pass) {
   const auto at = [](const Matrix& matrix, i64 row, i64 column) -> double& {
     return matrix.start.as<double>()[row * matrix.row_stride + column * matrix.column_stride];
   };
-  with_post_kind(pass.step.kind, [&]<PostKind kKind>() {
+  with_post_step(pass.step, [&]<PostKind kKind, PostForm kForm>() {
     for (int row = 0; row < pass.rows; ++row) {
       for (int i = 0; i < pass.columns; ++i) {
         const double x = at(pass.x, row, i);
         const double other = pass.alpha * at(pass.other, row, i);
         double& result = at(pass.target, row, i);
         if constexpr (is_binary(kKind)) {
-          result = pass.step.reversed ? binary_post_op<kKind>(other, x) : binary_post_op<kKind>(x, other);
+          result = pass.step.reversed ? binary_step<kKind, kForm>(other, x) : binary_step<kKind, kForm>(x, other);
         } else {
-          result = unary_post_op<kKind>(x + other, pass.step.a, pass.step.b);
+          result = unary_step<kKind, kForm>(x + other, pass.step.a, pass.step.b);
         }
       }
     }

@@ -19,6 +19,14 @@ bool runs_aligned(const TensorDesc& desc, int dimension, i64 bytes) {
   return (desc.strides[dimension] == 1 || desc.shape[dimension] <= 1) && static_cast<i64>(desc.alignment) >= bytes;
 }
 
+int widest_vector(const TensorDesc& tensor, int dimension, int most) {
+  const auto size = static_cast<int>(size_of(tensor.dtype));
+  int vector = lesser(most, 16 / size);
+  while (vector > 1 && !(runs_aligned(tensor, dimension, i64{vector} * size) && tensor.shape[dimension] % vector == 0))
+    vector /= 2;
+  return vector;
+}
+
 bool is_per_channel(const TensorDesc& desc) {
   return std::all_of(desc.strides.begin(), desc.strides.end() - 1, [](i64 stride) { return stride == 0; });
 }
@@ -29,10 +37,12 @@ std::string chain_type(const PostChain& post, const std::function<Access(const T
   std::vector<std::string> steps;
   for (const PostStep& step : post) {
     const std::string_view name = to_string(static_cast<Op>(step.kind));
+    const std::string form =
+        step.form == PostForm::value ? "" : fmt::format(", PostForm({})", fmt::underlying(step.form));
     steps.push_back(is_binary(step.kind)
-                        ? fmt::format("Binary<PostKind::{}, {}, {}, {}>", name, to_string(step.other.dtype),
-                                      to_source(access_of(step.other)), step.reversed)
-                        : fmt::format("Unary<PostKind::{}>", name));
+                        ? fmt::format("Binary<PostKind::{}, {}, {}, {}{}>", name, to_string(step.other.dtype),
+                                      to_source(access_of(step.other)), step.reversed, form)
+                        : fmt::format("Unary<PostKind::{}{}>", name, form));
   }
   return fmt::format("Chain<{}>", fmt::join(steps, ", "));
 }

@@ -20,6 +20,9 @@ TensorRef tensor_ref(const TensorDesc& desc, void* data = nullptr);
 /// Whether `dimension` is contiguous and every run along it starts on a multiple of `bytes`.
 bool runs_aligned(const TensorDesc& desc, int dimension, i64 bytes);
 
+/// The widest power of two, of at most `most` elements, that tiles `dimension` with aligned vectors.
+int widest_vector(const TensorDesc& tensor, int dimension, int most);
+
 /// Whether an operand varies along the last dimension at most.
 bool is_per_channel(const TensorDesc& desc);
 

@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kChunkBytes = 16;
 
-int padded_channels(const ConvProblem& p, const ConvForm& form) {
-  return round_up(form.channels, kChunkBytes / static_cast<int>(size_of(p.dtype())));
+int padded_channels(const ConvProblem& p, const ConvForm& form, int bf16_planes = 0) {
+  return round_up(form.channels, kChunkBytes / static_cast<int>(size_of(bf16_planes > 0 ? DType::bf16 : p.dtype())));
 }
 
 bool is_folded(const ConvForm& form) { return form.fold[0].value * form.fold[1].value * form.fold[2].value > 1; }
@@ -21,26 +21,26 @@ bool is_folded(const ConvForm& form) { return form.fold[0].value * form.fold[1].
 /// Appends a Gather of rows made of `sizes`, into target(arguments).
 template <class Target>
 void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& source, const std::array<int, 5>& sizes,
-                bool along_rows, Program& program, Target target) {
+                bool along_rows, Program& program, Target target, int bf16_planes = 0, ConvProblem::Operand input = ConvProblem::kX) {
   GatherParams params{.geometry = {}, .form = form, .x = tensor_ref(p.x), .weight = {}};
   std::ranges::copy(p.weight.strides, params.weight.strides);
   GatherGeometry& g = params.geometry;
   g.rows = sizes[0] * sizes[1] * sizes[2] * sizes[3] * sizes[4];
-  g.chunks = static_cast<int>(padded_channels(p, form) * size_of(p.dtype()) / kChunkBytes);
+  g.chunks = static_cast<int>(padded_channels(p, form, bf16_planes) * size_of(p.dtype()) / kChunkBytes);
   if (g.rows == 0 || g.chunks == 0) return;
   g.lanes_log2 = std::clamp<int>(std::bit_width(static_cast<u32>(g.chunks - 1)), 1, 3);
   g.blocks_in_row = ceil_div(g.chunks, 1 << g.lanes_log2);
   g.along_rows = along_rows;
   std::copy(sizes.begin() + 1, sizes.end(), g.sizes);
 
-  program.add({.name = "conv_gather", .type = fmt::format("Gather<{}, {}>", to_string(p.dtype()), source)},
+  program.add({.name = "conv_gather", .type = fmt::format("Gather<{}, {}, {}>", to_string(p.dtype()), source, bf16_planes)},
               {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value,
                .threads = kGatherThreads,
                .shared_bytes = (kGatherChunks + kGatherTableSize) * kChunkBytes},
               [=](const Arguments& arguments) {
                 GatherParams bound = params;
                 bound.geometry.target = target(arguments);
-                bound.x.data = arguments.operands[ConvProblem::kX];
+                bound.x.data = arguments.operands[input];
                 bound.weight.data = arguments.operands[ConvProblem::kWeight];
                 return bound;
               });
@@ -64,7 +64,7 @@ std::optional<i64> tap_stride(const TensorDesc& weight) {
 bool has_ordinary_strides(const TensorDesc& desc) {
   for (int d = 0; d < desc.rank(); ++d) {
     const i64 bytes = desc.strides[d] * static_cast<i64>(size_of(desc.dtype));
-    if (desc.shape[d] > 1 && (bytes == 0 || bytes >= TensorMapShape::kMaxStrideBytes)) return false;
+    if (desc.shape[d] > 1 && (bytes <= 0 || bytes >= TensorMapShape::kMaxStrideBytes)) return false;
   }
   return true;
 }
@@ -74,16 +74,16 @@ bool input_fits(const ConvProblem& p, const ConvForm& form) {
          (form.groups == 1 || form.channels == padded_channels(p, form));
 }
 
-FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, Program& program)
-    : desc(p.x), group_pitch(form.channels), in_place_(in_place) {
+FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, Program& program, int bf16_planes, ConvProblem::Operand operand)
+    : desc(p.x), group_pitch(form.channels), in_place_(in_place), operand_(operand) {
   if (in_place) return;
-  group_pitch = padded_channels(p, form);
+  group_pitch = padded_channels(p, form, bf16_planes);
   const auto& [depth, height, width] = form.axes;
-  desc = TensorDesc(p.dtype(), {form.batch, depth.in, height.in, width.in, i64{form.groups} * group_pitch});
+  desc = TensorDesc(bf16_planes > 0 ? DType::bf16 : p.dtype(), {i64{form.batch} * greater(bf16_planes, 1), depth.in, height.in, width.in, i64{form.groups} * group_pitch});
   offset_ = program.reserve(desc.bytes());
   add_gather(p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)),
              {form.batch, depth.in, height.in, width.in, form.groups}, p.x.strides[ConvProblem::kChannel] != 1, program,
-             [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; });
+             [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; }, bf16_planes, operand);
 }
 
 FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {

@@ -21,17 +21,19 @@ int steps_between_flushes(const ConvProblem& problem, const ConvForm& form);
 
 /// Whether the form can read x where it lies, with its channels contiguous.
 bool input_fits(const ConvProblem& problem, const ConvForm& form);
-/// Whether no dimension that the form steps along has stride 0, or one too large for TMA.
+/// Whether no dimension that the form steps along has a stride that is not positive, or one too large for TMA.
 bool has_ordinary_strides(const TensorDesc& desc);
 
 /// The form's input, which is x itself or a copy in the workspace.
 class FormInput {
  public:
-  /// Unless `in_place`, appends the copy to the program.
-  FormInput(const ConvProblem& problem, const ConvForm& form, bool in_place, Program& program);
+  /// Unless `in_place`, appends the copy to the program. That may cut f32 into planes of bf16, which follow each other
+  /// along the batch. The problem's x describes `operand`.
+  FormInput(const ConvProblem& problem, const ConvForm& form, bool in_place, Program& program, int bf16_planes = 0,
+ ConvProblem::Operand operand = ConvProblem::kX);
 
   [[nodiscard]] std::byte* address(const Arguments& arguments) const {
-    return in_place_ ? arguments.operands[ConvProblem::kX] : arguments.workspace + offset_;
+    return in_place_ ? arguments.operands[operand_] : arguments.workspace + offset_;
   }
 
   TensorDesc desc;
@@ -39,6 +41,7 @@ class FormInput {
 
  private:
   bool in_place_;
+  ConvProblem::Operand operand_;
   std::size_t offset_ = 0;
 };
 

@@ -24,6 +24,7 @@ class Sm90 final : public GpuEngine {
   }
   [[nodiscard]] Program plan(const Problem& problem, const GpuInfo& gpu) const override {
     if (const auto* attention = std::get_if<SdpaProblem>(&problem)) return sm90::plan(*attention, gpu);
+    if (const auto* gradient = std::get_if<WeightGradientProblem>(&problem)) return sm90::plan(*gradient, gpu);
     return sm90::plan(std::get<ConvProblem>(problem), gpu);
   }
 };

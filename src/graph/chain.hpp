@@ -16,6 +16,7 @@ struct Link {
   const Value* other = nullptr;
   bool reversed = false;
   int bias_axis = 0;  ///< If negative, `other` is a vector that runs along this dimension of the result.
+  PostForm form = PostForm::value;
 };
 
 /// Checks that an operation has the operand and the parameters that it takes, and fills in their defaults.

@@ -11,6 +11,7 @@
 #include "graph/nodes/store.hpp"
 #include "graph/nodes/view.hpp"
 #include "graph/nodes/weighted.hpp"
+#include "graph/nodes/weighted_backward.hpp"
 #include "graph/state.hpp"
 
 namespace fusium {
@@ -158,6 +159,36 @@ Tensor Graph::unary(Op op, const Tensor& x, std::optional<double> a, std::option
 
 Tensor Graph::binary(Op op, const Tensor& x, const Tensor& other, double alpha) {
   return handle(detail::add_elementwise(*state_, floating(x), link("binary", {op, other, alpha})));
+}
+
+WeightedGradients Graph::linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                         const LinearOptions& options) {
+  const std::string name = state_->node_name("linear_backward", options.name);
+  const auto [dx, dweight, dbias] = detail::add_linear_backward(
+      *state_, name, floating(dy), weighted(name, x, weight, options.bias, options.post), options.tf32);
+  return {.x = handle(*dx), .weight = handle(*dweight), .bias = handle(*dbias)};
+}
+
+WeightedGradients Graph::conv_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                       const ConvOptions& options) {
+  const std::string name = state_->node_name("conv_backward", options.name);
+  const auto [dx, dweight, dbias] = detail::add_conv_backward(
+      *state_, name, floating(dy), weighted(name, x, weight, options.bias, options.post), options);
+  return {.x = handle(*dx), .weight = handle(*dweight), .bias = handle(*dbias)};
+}
+
+Tensor Graph::unary_backward(Op op, const Tensor& dy, const Tensor& x, std::optional<double> a,
+                             std::optional<double> b) {
+  return handle(detail::add_elementwise_gradient(*state_, floating(dy), floating(x), link("unary_backward", {op, a, b}),
+                                                 PostForm::slope));
+}
+
+BinaryGradients Graph::binary_backward(Op op, const Tensor& dy, const Tensor& x, const Tensor& other, double alpha) {
+  const auto gradient = [&](PostForm slope) {
+    return handle(detail::add_elementwise_gradient(*state_, floating(dy), floating(x),
+                                                   link("binary_backward", {op, other, alpha}), slope));
+  };
+  return {.x = gradient(PostForm::slope), .other = gradient(PostForm::right_slope)};
 }
 
 Tensor Graph::reshape(const Tensor& x, const Dims& shape) {

@@ -1,4 +1,5 @@
 #include "core/element.hpp"
+#include "core/parallel.hpp"
 #include "reference/operations.hpp"
 
 namespace fusium::reference {
@@ -36,11 +37,38 @@ double convolve(const ConvProblem& p, const Arguments& arguments, const Index& o
   return sum;
 }
 
+double correlate(const WeightGradientProblem& problem, const Arguments& arguments, const Index& w) {
+  const ConvProblem& p = problem.conv;
+  double sum = 0;
+  for (i64 pixel = 0; pixel < p.y.elements() / p.y.shape[4]; ++pixel) {
+    Index y{pixel, 0, 0, 0, w[0] * p.out_channels() + w[1]};
+    Index x{0, 0, 0, 0, w[0] * p.in_channels() + w[5]};
+    for (int axis = 2; axis >= 0; y[0] /= p.axes[axis--].out) {
+      y[1 + axis] = y[0] % p.axes[axis].out;
+      x[1 + axis] = input_of(p.axes[axis], false, y[1 + axis], w[2 + axis]);
+    }
+    x[0] = y[0];
+    if (x[1] < 0 || x[2] < 0 || x[3] < 0) continue;
+    sum += load_element(arguments.operands[kY], p.dtype(), offset_of(p.y, y)) *
+           (problem.bias ? 1 : load_element(arguments.operands[kX], p.dtype(), offset_of(p.x, x)));
+  }
+  return sum;
+}
+
 }  // namespace
 
 void run(const ConvProblem& p, const Arguments& arguments, int threads) {
   for_each_output(p.y, arguments.operands[kY], p.post, arguments.operands.subspan(kFirstOther), threads,
                   [&](const Index& index) { return convolve(p, arguments, index); });
+}
+
+void run(const WeightGradientProblem& p, const Arguments& arguments, int threads) {
+  const TensorDesc& weight = p.conv.weight;
+  parallel_for(weight.elements(), threads, [&](i64 element, int) {
+    Index index{};
+    for (int d = 5; d >= 0; element /= weight.shape[d--]) index[d] = element % weight.shape[d];
+    store_element(arguments.operands[kWeight], weight.dtype, offset_of(weight, index), correlate(p, arguments, index));
+  });
 }
 
 }  // namespace fusium::reference

@@ -9,6 +9,7 @@ namespace fusium::reference {
 
 void run(const SdpaProblem& problem, const Arguments& arguments, int threads);
 void run(const ConvProblem& problem, const Arguments& arguments, int threads);
+void run(const WeightGradientProblem& problem, const Arguments& arguments, int threads);
 void run(const ElementwiseProblem& problem, const Arguments& arguments, int threads);
 void run(const StoreProblem& problem, const Arguments& arguments, int threads);
 void run(const CalibrateProblem& problem, const Arguments& arguments, int threads);

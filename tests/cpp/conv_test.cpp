@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <deque>
 #include <limits>
@@ -13,10 +12,6 @@
 
 namespace fusium::test {
 namespace {
-
-double to_tf32(const Dims&, double x) {
-  return std::bit_cast<float>((std::bit_cast<u32>(static_cast<float>(x)) + 0x1000) & 0xffffe000);
-}
 
 void fill_operands(const ConvCase& c, HostTensor& x, HostTensor& weight) {
   const i64 depth = greater(weight.desc().elements() / c.out, 1);

@@ -68,9 +68,9 @@ def test_the_references_post_ops_are_pytorchs(op):
     torch.testing.assert_close(y, UNARY[op](x), rtol=1e-9, atol=1e-15, equal_nan=True)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
-@given(st.data())
-def test_any_convolution_is_pytorchs(device, data):
+def draw_convolution(data):
+    """Returns x, the weight, the options and PyTorch's result."""
+
     def each(low, high):
         return [data.draw(st.integers(low, high)) for _ in range(spatial)]
 
@@ -88,7 +88,13 @@ def test_any_convolution_is_pytorchs(device, data):
     except RuntimeError:
         assume(False)
     assume(expected.numel() > 0)
+    return x, weight, options, expected
 
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_any_convolution_is_pytorchs(device, data):
+    x, weight, options, expected = draw_convolution(data)
     with fusium.engines("reference"):
         torch.testing.assert_close(fusium.conv(x, weight, **options), expected, rtol=1e-12, atol=1e-12)
     y = fusium.conv(x.to(device, torch.float32), weight.to(device, torch.float32), **options)
@@ -185,7 +191,6 @@ def test_offsets_past_2_to_the_31_elements(engine, groups, layout):
         (lambda x, w: fusium.linear(x, w, post=[("mul", 2.0)]), "'operand' is a float"),
         (lambda x, w: fusium.linear(x, w, post=[("mul", w)]), r"\(40, 72\), does not broadcast"),
         (lambda x, w: fusium.linear(x, w, post=["accumulate"]), "no `out`"),
-        (lambda x, w: fusium.linear(x, w.requires_grad_()), "'weight' needs a gradient"),
         (lambda x, w: fusium.constant(w.requires_grad_()), "requires a gradient"),
         (lambda x, w: fusium.conv(x, x, stride=1.5), "stride is 1.5"),
         (lambda x, w: fusium.conv(x, x, padding=[(1, 2, 3)]), "padding is"),

@@ -16,13 +16,13 @@ from fusium._errors import Error
 from fusium.bench._attention import Attention
 from fusium.bench._report import Result, draw_chart, table
 from fusium.bench._timing import input_sets, time_on_cpu, time_on_gpu
-from fusium.bench._weighted import Weighted
+from fusium.bench._weighted_backward import weighted_pass
 from fusium.bench._workloads import Benchmark, Call, Case, Contender, Inputs, read_cases
 
 _OPERATIONS: dict[str, Callable[[Case, torch.device], Benchmark]] = {
     "sdpa": Attention,
-    "linear": Weighted,
-    "conv": Weighted,
+    "linear": weighted_pass,
+    "conv": weighted_pass,
 }
 _PEERS = (
     "pytorch",

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 import fusium
-from fusium._errors import Error
 from fusium.bench import _outside
 from fusium.bench._workloads import DTYPES, Call, Case, Contender, Inputs, error_and_limit
 
@@ -17,7 +16,8 @@ _SAMPLED_ROWS = 256
 _BINARY = ("add", "mul")
 
 
-def _to_tf32(tensor: Tensor) -> Tensor:
+def to_tf32(tensor: Tensor) -> Tensor:
+    """Rounds f32 to TF32."""
     return ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
@@ -25,8 +25,6 @@ class Weighted:
     """A Benchmark. Its inputs are x, the weight, the bias if there is one, and the operands of the post-ops."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        if case.fields.get("backward"):
-            raise Error("Fusium has no backward pass", "unsupported")
         self.case, self.device = case, device
         self.dtype = case.choice("dtype", DTYPES)
         self.post: list[str] = case["post"]
@@ -83,7 +81,7 @@ class Weighted:
                 product = self._product(*(t.double() for t in tensors[: self.count]))
             return self._apply_post(product.to(dtype), [t.to(dtype) for t in tensors[self.count :]])
 
-        rounded = [*map(_to_tf32, sample[:2]), *sample[2:]] if self.tf32 else sample
+        rounded = [*map(to_tf32, sample[:2]), *sample[2:]] if self.tf32 else sample
         return error_and_limit(output[rows], formula(rounded, self.dtype), formula(sample, torch.float64))
 
     def _product(self, *tensors: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Linear layers and convolution as PyTorch operators, for torch.compile and for tensors that need the dispatcher."""
+"""Linear layers and convolution as PyTorch operators, for autograd, torch.compile and tensors that need the dispatcher."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusium import _native
 from fusium._options import BINARY, Geometry, PostOps
+from fusium.torch import _post_operators
 from fusium.torch._host import TORCH
 
 
@@ -25,19 +26,22 @@ def trace_weighted(
     operands: list[Tensor],
     geometry: Geometry | None,
     out: Tensor | None,
+    differentiated: bool,
 ) -> Tensor:
-    """Calls the operator, which takes flat lists and changes no tensor: what `accumulate` reads is an operand."""
-    names, parameters, tensors, given_operands = [], [], [], iter(operands)
+    """Calls the operators, which take flat lists and change no tensor: what `accumulate` reads is an operand."""
+    steps, given_operands = [], iter(operands)
     for name, a, b in ops:
-        if name == "accumulate" and a == 0:
-            continue
-        if name in BINARY:
-            tensors.append(next(given_operands))
-        elif name == "accumulate" and out is not None:
-            tensors.append(out)
+        if name != "accumulate":
+            steps.append((name, a, b, next(given_operands) if name in BINARY else None))
+        elif a != 0:
+            steps.append(("add", a, b, out))
+    fused = _post_operators.fusable([step[0] for step in steps]) if differentiated else len(steps)
+    names, parameters, tensors = [], [], []
+    for name, a, b, operand in steps[:fused]:
         given = [value for value in (a, b) if value is not None]
         names.append(f"{name}:{len(given)}")
         parameters += given
+        tensors += [] if operand is None else [operand]
     stride, before, after, dilation, extra, groups, transposed = geometry or ([], [], [], [], [], 0, False)
     dtype = x.dtype if out is None else out.dtype
     result: Tensor = _weighted(
@@ -56,7 +60,18 @@ def trace_weighted(
         transposed,
         dtype,
     )
+    for name, a, b, operand in steps[fused:]:
+        result = _post_operators.post_op(result, operand, name, a, b)
     return result
+
+
+def _post_ops(names: str, parameters: list[float]) -> PostOps:
+    ops: PostOps = []
+    values = iter(parameters)
+    for word in names.split():
+        name, count = word.split(":")
+        ops.append((name, next(values) if int(count) > 0 else None, next(values) if int(count) > 1 else None))
+    return ops
 
 
 def _weighted_result(x: Tensor, weight: Tensor, geometry: Geometry | None, dtype: torch.dtype) -> Tensor:
@@ -94,11 +109,7 @@ def _weighted(
     transposed: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    ops: PostOps = []
-    values = iter(parameters)
-    for word in names.split():
-        name, count = word.replace("accumulate", "add").split(":")
-        ops.append((name, next(values) if int(count) > 0 else None, next(values) if int(count) > 1 else None))
+    ops = _post_ops(names, parameters)
     geometry = (stride, before, after, dilation, extra, groups, transposed) if stride else None
     out = _weighted_result(x, weight, geometry, dtype)
     _native.weighted(TORCH, x, weight, bias, ops, operands, geometry, allows_tf32(x, geometry), out)
@@ -108,3 +119,69 @@ def _weighted(
 @_weighted.register_fake
 def _(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return _weighted_result(x, weight, rest[4:11] if rest[4] else None, rest[11])
+
+
+def _gradient_results(x: Tensor, weight: Tensor, channels: int, wanted: list[bool]) -> list[Tensor]:
+    results = [torch.empty_like(tensor) for tensor, needed in zip((x, weight), wanted, strict=False) if needed]
+    return [*results, x.new_empty(channels)] if wanted[2] else results
+
+
+@torch.library.custom_op("fusium::weighted_backward", mutates_args=())
+def weighted_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    wanted: list[bool],
+    stride: list[int],
+    before: list[int],
+    after: list[int],
+    dilation: list[int],
+    extra: list[int],
+    groups: int,
+    transposed: bool,
+) -> list[Tensor]:
+    """Returns those that are wanted of the gradients of x, the weight and the bias."""
+    geometry = (stride, before, after, dilation, extra, groups, transposed) if stride else None
+    results = _gradient_results(x, weight, dy.shape[1 - weight.dim()], wanted)
+    tf32 = allows_tf32(x, geometry)
+    for which, out in zip([i for i in range(3) if wanted[i]], results, strict=True):
+        _native.weighted_gradient(TORCH, which, dy, x, weight, geometry, tf32, out)
+    return results
+
+
+@weighted_backward.register_fake
+def _(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], *_geometry: Any) -> list[Tensor]:
+    return _gradient_results(x, weight, dy.shape[1 - weight.dim()], wanted)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, names, parameters, operands = inputs[:6]
+    ctx.ops, ctx.geometry = _post_ops(names, parameters), inputs[6:13]
+    ctx.shapes = [operand.shape for operand in operands]
+    ctx.save_for_backward(x, weight, output if _post_operators.needs_values(ctx.ops) else None)
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    x, weight, y = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    # Autograd wants a list for each list of tensors, and it takes any empty list for one.
+    gradients: list[Any] = [[None] * len(need) if isinstance(need, list) else None for need in needs]
+    operand = len(ctx.shapes)
+    for op in reversed(ctx.ops):
+        at = dy if y is None else y  # Only the last step's derivative can depend on it.
+        if op[0] not in BINARY:
+            dy = _post_operators.gradient(dy, at, None, op, of_other=False)
+            continue
+        operand -= 1
+        if needs[5][operand]:
+            full = _post_operators.gradient(dy, at, at, op, of_other=True)
+            gradients[5][operand] = full.sum_to_size(ctx.shapes[operand])
+        dy = _post_operators.gradient(dy, at, at, op, of_other=False)
+
+    wanted = list(needs[:3])
+    results = iter(weighted_backward(dy.to(x.dtype), x, weight, wanted, *ctx.geometry) if any(wanted) else ())
+    gradients[:3] = [next(results) if needed else None for needed in wanted]
+    return tuple(gradients)
+
+
+_weighted.register_autograd(_backward, setup_context=_save)

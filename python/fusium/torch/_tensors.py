@@ -41,11 +41,18 @@ def _all_plain(*tensors: Any) -> bool:
     return not (followed and wants_gradient(*tensors))
 
 
+def _differentiable(name: str, tensor: Any) -> Tensor:
+    """Checks an argument that may need a gradient in reverse mode."""
+    if not isinstance(tensor, Tensor):
+        raise Error(f"'{name}' is a {type(tensor).__name__}; expected a PyTorch tensor, as the first input is")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise Error(f"'{name}' needs a gradient in forward mode, and Fusium has only reverse mode", "unsupported")
+    return tensor
+
+
 def _check(**tensors: Any) -> None:
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise Error(f"'{name}' is a {type(tensor).__name__}; expected a PyTorch tensor, as the first input is")
-        if wants_gradient(tensor):
+        if wants_gradient(_differentiable(name, tensor)):
             raise Error(f"'{name}' needs a gradient, and Fusium has only the forward pass", "unsupported")
 
 
@@ -126,8 +133,7 @@ def weighted(
             torch.autograd.graph.increment_version(out)
         return result
 
-    _check(x=x, weight=array, bias=x if bias is None else bias, out=x if out is None else out)
-    for operand in operands:
-        _check(operand=operand)
-    result = _operators.trace_weighted(x, array, bias, ops, operands, geometry, out)
+    named = [("x", x), ("weight", array), ("bias", bias), ("out", out), *(("operand", t) for t in operands)]
+    given = [_differentiable(name, tensor) for name, tensor in named if tensor is not None or name == "operand"]
+    result = _operators.trace_weighted(x, array, bias, ops, operands, geometry, out, wants_gradient(*given))
     return result if out is None else out.copy_(result)

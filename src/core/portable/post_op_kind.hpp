@@ -20,6 +20,14 @@ namespace fusium {
 enum class PostKind : u8 { FUSIUM_POST_OPS(FUSIUM_ENUMERATOR) };
 #undef FUSIUM_ENUMERATOR
 
+/// What a step computes of its operation.
+enum class PostForm : u8 {
+  value,
+  slope,        ///< The derivative with respect to x, or to the left operand.
+  right_slope,  ///< That with respect to the right one.
+  chain_rule,   ///< Of `mul` only: a slope times a gradient, but zero wherever the slope is.
+};
+
 FUSIUM_PORTABLE constexpr bool is_binary(PostKind kind) { return kind >= PostKind::add; }
 
 }  // namespace fusium

@@ -6,7 +6,7 @@
 
 namespace fusium::cuda {
 
-template <PostKind kKind>
+template <PostKind kKind, PostForm kForm = PostForm::value>
 struct Unary {
   static constexpr bool kStreams = false;
 
@@ -16,11 +16,11 @@ struct Unary {
     const V a = V::kWide ? V(p.wide[0]) : V(p.narrow[0]);
     const V b = V::kWide ? V(p.wide[1]) : V(p.narrow[1]);
     FUSIUM_UNROLL
-    for (int i = 0; i < kCount; ++i) x[i] = math::unary_post_op<kKind>(V(x[i]), a, b).value;
+    for (int i = 0; i < kCount; ++i) x[i] = math::unary_step<kKind, kForm>(V(x[i]), a, b).value;
   }
 };
 
-template <PostKind kKind, class T, Access kAccess, bool kReversed>
+template <PostKind kKind, class T, Access kAccess, bool kReversed, PostForm kForm = PostForm::value>
 struct Binary {
   /// Whether the operand comes straight from memory, and may be too large to be in a cache.
   static constexpr bool kStreams = kAccess != Access::channel && kAccess != Access::channel_pairs && !is_slab(kAccess);
@@ -35,7 +35,7 @@ struct Binary {
     FUSIUM_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const V scaled = alpha * V(other[i]);
-      x[i] = math::binary_post_op<kKind>(kReversed ? scaled : V(x[i]), kReversed ? V(x[i]) : scaled).value;
+      x[i] = math::binary_step<kKind, kForm>(kReversed ? scaled : V(x[i]), kReversed ? V(x[i]) : scaled).value;
     }
   }
 };

@@ -15,6 +15,9 @@ struct WeightRef {
   i64 strides[6];
 };
 
+/// Not an offset, though those may be negative.
+constexpr i64 kNoWeight = -(i64{1} << 59);
+
 /// What a column of the product computes.
 struct ColumnTarget {
   int phase[3];
@@ -91,7 +94,7 @@ struct ConvForm {
     return tap < a.taps ? tap : -1;
   }
 
-  /// Where in the real weight an element of the form's is; negative for a zero.
+  /// Where in the real weight an element of the form's is, or kNoWeight for a zero.
   [[nodiscard]] FUSIUM_PORTABLE i64 weight_offset(const i64 (&strides)[6], int group, const ColumnTarget& target,
                                                   const int (&tap)[3], int channel) const {
     int folded[3];
@@ -99,12 +102,12 @@ struct ConvForm {
     int out_group = target.channel;
     const int in = real_in.take(in_group);
     const int out = real_out.take(out_group);
-    if (channel >= channels || target.channel >= outputs_of(group) || in_group != out_group) return -1;
+    if (channel >= channels || target.channel >= outputs_of(group) || in_group != out_group) return kNoWeight;
     i64 offset = (group * merged + in_group) * strides[0] + out * strides[1] + in * strides[5];
     FUSIUM_UNROLL
     for (int axis = 0; axis < 3; ++axis) {
       const int real_tap = tap_of(axis, tap[axis], folded[axis], target.phase[axis]);
-      if (real_tap < 0) return -1;
+      if (real_tap < 0) return kNoWeight;
       offset += real_tap * strides[2 + axis];
     }
     return offset;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/kernels/conv_form.hpp"
-#include "cuda/kernels/mma.cuh"
+#include "cuda/kernels/planes.cuh"
 #include "cuda/kernels/run.cuh"
 
 namespace fusium::cuda {
@@ -120,13 +120,13 @@ class WeightSource {
     const auto& strides = p_.weight.strides;
     if constexpr (kEven) {
       const i64 offset = p_.form.weight_offset(strides, group_, target_, tap_, 0);
-      read_evenly(data + offset + channel * strides[5], strides[5], offset < 0 ? 0 : p_.form.channels - channel,
+      read_evenly(data + offset + channel * strides[5], strides[5], offset == kNoWeight ? 0 : p_.form.channels - channel,
                   elements);
     } else {
       FUSIUM_UNROLL
       for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e) {
         const i64 offset = p_.form.weight_offset(strides, group_, target_, tap_, channel + e);
-        elements[e] = Packet<T, 1>::load(data + offset, offset >= 0);
+        elements[e] = Packet<T, 1>::load(data + offset, offset != kNoWeight);
       }
     }
   }
@@ -139,8 +139,8 @@ class WeightSource {
 };
 
 /// Each thread reads two chunks of one row, in the order that suits the source. They are written, through shared
-/// memory, along the rows.
-template <class T, class Source>
+/// memory, along the rows, and as kPlanes planes of bf16 unless that is 0.
+template <class T, class Source, int kPlanes>
 struct Gather {
   using Params = GatherParams;
   static constexpr int kMaxThreads = kGatherThreads;
@@ -191,6 +191,25 @@ struct Gather {
 
  private:
   static FUSIUM_DEVICE void write(const GatherGeometry& g, Chunk value, i64 index, bool exists) {
+    if constexpr (kPlanes > 0) {
+      write_planes(g, value, index, exists);
+    } else {
+      write_whole(g, value, index, exists);
+    }
+  }
+
+  static FUSIUM_DEVICE void write_planes(const GatherGeometry& g, Chunk value, i64 index, bool exists) {
+    u32 planes[2][kPlanes];
+    split_planes<false>(value[0], value[1], planes[0]);
+    split_planes<false>(value[2], value[3], planes[1]);
+    FUSIUM_UNROLL
+    for (int plane = 0; plane < kPlanes; ++plane, index += g.rows * i64{g.chunks}) {
+      const u32 words[] = {planes[0][plane], planes[1][plane]};
+      store_global<8>(static_cast<u64*>(g.target) + index, words, exists);
+    }
+  }
+
+  static FUSIUM_DEVICE void write_whole(const GatherGeometry& g, Chunk value, i64 index, bool exists) {
     T* const target = static_cast<T*>(g.target) + index * kElements;
     if constexpr (planes_of(Source::kMath) == 2) {
       Chunk corrections;

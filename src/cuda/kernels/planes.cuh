@@ -18,13 +18,16 @@ FUSIUM_DEVICE constexpr PlanePair plane_product(int index) {
 }
 constexpr int kPlaneProducts = 6;
 
-/// Two numbers as three pairs, the largest first. All parts have the number's sign. Unless kFinite, an infinity ends up
+/// Fewer planes take only the last of those products. Two, with three products, are more than TF32 promises.
+FUSIUM_DEVICE constexpr int first_plane_product(int planes) { return kPlaneProducts - planes * (planes + 1) / 2; }
+
+/// Two numbers as kPlanes pairs, the largest first. All parts have the number's sign. Unless kFinite, an infinity ends up
 /// in the last, which meets only the other factor's first, and so no zero that the factor itself is not.
-template <bool kFinite>
-FUSIUM_DEVICE void split_planes(float even, float odd, u32 (&planes)[3]) {
+template <bool kFinite, int kPlanes>
+FUSIUM_DEVICE void split_planes(float even, float odd, u32 (&planes)[kPlanes]) {
   FUSIUM_UNROLL
-  for (int plane = 0; plane < 3; ++plane) {
-    const bool clamps = !kFinite && plane < 2;
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    const bool clamps = !kFinite && plane < kPlanes - 1;
     const u32 first = __float_as_uint(clamps ? clamp_to_finite(even) : even);
     const u32 second = __float_as_uint(clamps ? clamp_to_finite(odd) : odd);
     planes[plane] = __byte_perm(first, second, 0x7632);

@@ -56,6 +56,11 @@ struct PaddedTile {
     load_matrices(a, at(row + lane_index() % 16, column + lane_index() / 16 * kVector));
   }
 
+  /// The A operand of the 16 columns from `column`, for a sum over the 16 rows from `row`. For 16-bit types.
+  FUSIUM_DEVICE void load_a_transposed(u32* a, int row, int column) const {
+    load_matrices<true>(a, at(row + lane_index() % 8 + lane_index() / 16 * 8, column + lane_index() / 8 % 2 * 8));
+  }
+
   /// The B operands of the 2 x 8 rows from `row`, for a sum over the 32 bytes from `column`.
   FUSIUM_DEVICE void load_b(u32* b, int row, int column) const {
     load_matrices(b, at(row + lane_index() % 8 + lane_index() / 16 * 8, column + lane_index() / 8 % 2 * kVector));

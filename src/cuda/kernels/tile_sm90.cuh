@@ -11,6 +11,13 @@ FUSIUM_DEVICE u32 swizzle(u32 address) {
   return address ^ (address >> 3 & (kRowBytes - 16));
 }
 
+/// The upper half of a wgmma descriptor, in units of 16 bytes: bits 0-13 the distance between groups of eight rows.
+/// Bits 30-31 select the swizzle.
+template <int kRowBytes>
+FUSIUM_DEVICE constexpr u64 descriptor_high(u32 group_bytes = 8 * kRowBytes) {
+  return u64{(kRowBytes == 128 ? 1U : kRowBytes == 64 ? 2U : 3U) << 30 | group_bytes / 16} << 32;
+}
+
 /// A matrix in shared memory as TMA writes it and wgmma reads it: swizzled panels of kRows x kRowBytes, side by side.
 template <class T, int kRows, int kColumns, int kRowBytes = kPanelBytes>
 struct SwizzledTile {
@@ -41,10 +48,9 @@ struct SwizzledTile {
   FUSIUM_DEVICE u64 mn_major(int step, int first_panel = 0) const { return descriptor(step * 16 * kRowBytes + first_panel * kPanelSize); }
 
  private:
-  // In units of 16 bytes: bits 0-13 the start; 16-29 the distance between panels, which only mn_major uses; 32-45 that
-  // between groups of eight rows. Bits 62-63 select the swizzle.
+  // In units of 16 bytes: bits 0-13 the start; 16-29 the distance between panels, which only mn_major uses.
   FUSIUM_DEVICE u64 descriptor(int offset) const {
-    constexpr u64 kHigh = (u64{kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3} << 62) | (u64{8 * kRowBytes / 16} << 32);
+    constexpr u64 kHigh = descriptor_high<kRowBytes>();
     return kHigh | (shared_base() / 16 % 0x4000 + start_ + (offset / 16 + (kPanelSize / 16 << 16)));
   }
 

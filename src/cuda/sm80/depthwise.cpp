@@ -11,15 +11,6 @@ namespace {
 
 using enum ConvProblem::Dimension;
 
-/// The widest power of two, of at most `most` elements, that tiles `dimension` with aligned vectors.
-int widest_vector(const TensorDesc& tensor, int dimension, int most) {
-  const auto size = static_cast<int>(size_of(tensor.dtype));
-  int vector = lesser(most, 16 / size);
-  while (vector > 1 && !(runs_aligned(tensor, dimension, i64{vector} * size) && tensor.shape[dimension] % vector == 0))
-    vector /= 2;
-  return vector;
-}
-
 DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   const auto& [depth, height, width] = p.axes;
   const bool wide = p.dtype() == DType::f64;

@@ -13,6 +13,10 @@ Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
 Program plan_depthwise(const ConvProblem& problem, const GpuInfo& gpu);
 
+Refusal check(const WeightGradientProblem& problem);
+Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu);
+Program plan_bias_gradient(const ConvProblem& problem, const GpuInfo& gpu);
+
 Refusal check(const ElementwiseProblem& problem);
 Program plan(const ElementwiseProblem& problem, const GpuInfo& gpu);
 

@@ -214,7 +214,10 @@ Refusal check(const ConvProblem& p) {
   if (p.dtype() == DType::f64) return "wgmma has no f64";
   if (p.x.elements() == 0) return "TMA cannot describe an empty tensor";
   if (is_depthwise(p)) return "a depthwise convolution gains nothing from wgmma";
-  const ConvForm form = make_form(p);
+  return check_strides(make_form(p));
+}
+
+Refusal check_strides(const ConvForm& form) {
   for (const ConvAxis& axis : form.axes) {
     if (axis.stride > kMaxStride) return fmt::format("a stride is {}, and TMA's limit is {}", axis.stride, kMaxStride);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gpu_info.hpp"
+#include "cuda/kernels/conv_form.hpp"
 #include "cuda/program.hpp"
 
 namespace fusium::cuda::sm90 {
@@ -11,6 +12,12 @@ Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
+
+/// Whether TMA can step as the form does.
+Refusal check_strides(const ConvForm& form);
+
+Refusal check(const WeightGradientProblem& problem);
+Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu);
 
 template <class Other>
 Refusal check(const Other&) {

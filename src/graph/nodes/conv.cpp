@@ -6,30 +6,30 @@
 namespace fusium::detail {
 namespace {
 
-class ConvNode final : public WeightedNode {
+/// Checks a convolution's operands and options, and works out its geometry.
+class ConvChecker {
  public:
-  ConvNode(std::string node_name, const WeightedInputs& operands, const ConvOptions& options)
-      : WeightedNode(std::move(node_name), operands, options.tf32),
-        spatial_(operands.weight.desc.rank() - 2),
-        groups_(options.groups),
-        transposed_(options.transposed) {
-    const auto& [x, weight, bias, post] = operands;
+  ConvChecker(std::string_view node, const Value& weight, const ConvOptions& options)
+      : name_(node), spatial_(weight.desc.rank() - 2), groups_(options.groups), transposed_(options.transposed) {}
+
+  [[nodiscard]] WeightedGeometry geometry(const Value& x, const Value& weight, const ConvOptions& options) const {
     if (spatial_ < 1 || spatial_ > 3)
-      invalid("{}: {} has {} dimension(s); expected 3, 4 or 5", name, weight.described(), weight.desc.rank());
+      invalid("{}: {} has {} dimension(s); expected 3, 4 or 5", name_, weight.described(), weight.desc.rank());
     if (x.desc.rank() != spatial_ + 2 && x.desc.rank() != spatial_ + 1) {
-      invalid("{}: {} has {} dimension(s); expected {}, as '{}' has, or {} without a batch", name, x.described(),
+      invalid("{}: {} has {} dimension(s); expected {}, as '{}' has, or {} without a batch", name_, x.described(),
               x.desc.rank(), spatial_ + 2, weight.name, spatial_ + 1);
     }
-    shape = x.desc.shape;
+    std::array<ConvAxis, 3> axes{};
+    Dims shape = x.desc.shape;
     shape[channel_axis()] = output_channels(x, weight);
     for (int axis = 0; axis < spatial_; ++axis) {
-      axes_[3 - spatial_ + axis] = make_axis(axis, x, weight, options);
-      shape[axis - spatial_] = axes_[3 - spatial_ + axis].out;
+      axes[3 - spatial_ + axis] = make_axis(axis, x, weight, options);
+      shape[axis - spatial_] = axes[3 - spatial_ + axis].out;
     }
 
     double pixels = x.desc.rank() == spatial_ + 2 ? static_cast<double>(shape[0]) : 1;
     auto depth = static_cast<double>(greater(weight.desc.shape[transposed_ ? 0 : 1], 1));
-    for (const ConvAxis& axis : axes_) {
+    for (const ConvAxis& axis : axes) {
       pixels *= greater(axis.in, axis.out);
       depth *= axis.taps;
     }
@@ -37,51 +37,29 @@ class ConvNode final : public WeightedNode {
     check_limit("the number of taps times channels", depth);
     check_limit("the number of channels",
                 static_cast<double>(greater(shape[channel_axis()], x.desc.shape[channel_axis()])));
-    set_links(bias, channel_axis(), post, shape);
+    return {.spatial = spatial_,
+            .groups = groups_,
+            .transposed = transposed_,
+            .tf32 = options.tf32,
+            .axes = axes,
+            .x_shape = x.desc.shape,
+            .y_shape = shape};
   }
-
-  void lower_with(const Tail& tail, std::vector<Call>& calls) const override {
-    if (tail.result->desc.elements() == 0) return;
-    const Value& x = *inputs[0];
-    TailOperands operands(x, broadcast_to(x.desc, x.desc.shape), tail);
-    const int channel = x.desc.rank() - spatial_ - 1;
-    const std::array order{channel - 1, spatial_index(0, channel + 1), spatial_index(1, channel + 1),
-                           spatial_index(2, channel + 1), channel};
-    for (TensorDesc& desc : operands.descs) desc = permuted(desc, order);
-
-    ConvProblem problem;
-    problem.axes = axes_;
-    problem.transposed = transposed_;
-    // The groups divide the weight's first dimension.
-    const TensorDesc& w = inputs[1]->desc;
-    const std::array weight_order{
-        -1, transposed_ ? 1 : 0, spatial_index(0, 2), spatial_index(1, 2), spatial_index(2, 2), transposed_ ? 0 : 1};
-    problem.weight = permuted(w, weight_order);
-    problem.weight.shape[ConvProblem::kGroup] = groups_;
-    problem.weight.strides[ConvProblem::kGroup] = w.shape[0] / groups_ * w.strides[0];
-    problem.weight.shape[transposed_ ? ConvProblem::kIn : ConvProblem::kOut] /= groups_;
-    emit(std::move(problem), operands, calls);
-  }
-
-  Dims shape;
 
  private:
   [[nodiscard]] int channel_axis() const { return -spatial_ - 1; }
-  /// Where depth, height or width is in a tensor whose spatial dimensions begin at `first`; negative if it has none.
-  [[nodiscard]] int spatial_index(int axis, int first) const {
-    return axis < 3 - spatial_ ? -1 : first + axis - (3 - spatial_);
-  }
+  void check_limit(std::string_view what, double size) const { check_conv_limit(name_, what, size); }
 
   [[nodiscard]] i64 output_channels(const Value& x, const Value& weight) const {
     const Dims& w = weight.desc.shape;
-    if (groups_ < 1) invalid("{}: groups is {}; expected at least 1", name, groups_);
+    if (groups_ < 1) invalid("{}: groups is {}; expected at least 1", name_, groups_);
     check_limit("the number of groups or channels", static_cast<double>(std::max({groups_, w[0], w[1]})));
     if (w[0] % groups_ != 0) {
-      invalid("{}: {} has {} {} channels; expected a multiple of groups, {}", name, weight.described(), w[0],
+      invalid("{}: {} has {} {} channels; expected a multiple of groups, {}", name_, weight.described(), w[0],
               transposed_ ? "input" : "output", groups_);
     }
     if (const i64 expected = transposed_ ? w[0] : w[1] * groups_; x.desc.shape[channel_axis()] != expected) {
-      invalid("{}: {} has {} channels; expected {}, for {} with groups = {}", name, x.described(),
+      invalid("{}: {} has {} channels; expected {}, for {} with groups = {}", name_, x.described(),
               x.desc.shape[channel_axis()], expected, weight.described(), groups_);
     }
     return transposed_ ? w[1] * groups_ : w[0];
@@ -89,11 +67,11 @@ class ConvNode final : public WeightedNode {
 
   [[nodiscard]] i64 option(std::string_view what, const PerAxis& values, int axis, i64 least) const {
     if (values.size() != 1 && values.size() != spatial_) {
-      invalid("{}: {} is {}; expected one value, or {}, one for each spatial dimension", name, what, to_string(values),
+      invalid("{}: {} is {}; expected one value, or {}, one for each spatial dimension", name_, what, to_string(values),
               spatial_);
     }
     const i64 value = values[values.size() == 1 ? 0 : axis];
-    if (value < least) invalid("{}: {} is {}; expected at least {}", name, what, value, least);
+    if (value < least) invalid("{}: {} is {}; expected at least {}", name_, what, value, least);
     check_limit(what, static_cast<double>(value));
     return value;
   }
@@ -107,10 +85,10 @@ class ConvNode final : public WeightedNode {
     const i64 padding = before + option("padding", options.padding_after.value_or(options.padding), axis, 0);
     const i64 extra = option("output_padding", options.output_padding, axis, 0);
     if (taps < 1)
-      invalid("{}: {} has no taps in spatial dimension {}; expected at least 1", name, weight.described(), axis);
+      invalid("{}: {} has no taps in spatial dimension {}; expected at least 1", name_, weight.described(), axis);
     check_limit("a size", static_cast<double>(greater(in, taps)));
     if (const i64 limit = transposed_ ? greater(stride, dilation) : 1; extra >= limit) {
-      invalid("{}: output_padding is {}; expected less than {}, {}", name, extra, limit,
+      invalid("{}: output_padding is {}; expected less than {}, {}", name_, extra, limit,
               transposed_ ? "the larger of stride and dilation" : "since the convolution is not transposed");
     }
 
@@ -119,11 +97,11 @@ class ConvNode final : public WeightedNode {
     check_limit("a padded size", static_cast<double>(padded));
     if (!transposed_ && kernel > padded) {
       invalid("{}: the kernel of '{}' spans {} in spatial dimension {}; expected at most {}, the padded size of '{}'",
-              name, weight.name, kernel, axis, padded, x.name);
+              name_, weight.name, kernel, axis, padded, x.name);
     }
     if (transposed_ && padding >= padded) {
       invalid("{}: padding removes {} in spatial dimension {}; expected less than {}, the size of the output before it",
-              name, padding, axis, padded);
+              name_, padding, axis, padded);
     }
     return {.in = static_cast<int>(in),
             .out = static_cast<int>(transposed_ ? padded - padding : (padded - kernel) / stride + 1),
@@ -133,18 +111,22 @@ class ConvNode final : public WeightedNode {
             .before = static_cast<int>(before)};
   }
 
+  std::string_view name_;
   int spatial_;
   i64 groups_;
   bool transposed_;
-  std::array<ConvAxis, 3> axes_{};
 };
 
 }  // namespace
 
+WeightedGeometry conv_geometry(std::string_view node, const Value& x, const Value& weight, const ConvOptions& options) {
+  return ConvChecker(node, weight, options).geometry(x, weight, options);
+}
+
 const Value& add_conv(GraphState& graph, std::string name, const WeightedInputs& inputs, const ConvOptions& options) {
-  auto node = std::make_unique<ConvNode>(std::move(name), inputs, options);
-  const TensorDesc result(inputs.x.desc.dtype, node->shape, dense_strides_like(node->shape, inputs.x.desc));
-  return graph.add_node(std::move(node), result);
+  const WeightedGeometry geometry = conv_geometry(name, inputs.x, inputs.weight, options);
+  const TensorDesc result(inputs.x.desc.dtype, geometry.y_shape, dense_strides_like(geometry.y_shape, inputs.x.desc));
+  return add_weighted(graph, std::move(name), inputs, geometry, result);
 }
 
 }  // namespace fusium::detail

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <bit>
+
 namespace fusium::test {
 namespace {
 
@@ -424,6 +426,10 @@ TensorDesc ConvCase::operand(const PostCase& step, const Dims& y_shape) const {
     if (!kept) shape[d] = 1;
   }
   return arranged(step.f32 ? DType::f32 : dtype, shape, step.layout.value_or(out_layout));
+}
+
+double to_tf32(const Dims&, double x) {
+  return std::bit_cast<float>((std::bit_cast<u32>(static_cast<float>(x)) + 0x1000) & 0xffffe000);
 }
 
 ConvGraph::ConvGraph(const ConvCase& c, const Constant* weight, bool stepwise) {

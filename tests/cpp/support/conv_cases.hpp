@@ -70,6 +70,9 @@ struct ConvCase {
 
 std::vector<ConvCase> conv_cases();
 
+/// For HostTensor::transform.
+double to_tf32(const Dims& index, double x);
+
 /// A case's graph. The inputs are x, the weight, the bias if there is one, and the post-ops' operands.
 struct ConvGraph {
   /// With `stepwise`, each step's result is an output, which rounds it: the plain formula. `accumulate` then adds an

@@ -1,0 +1,98 @@
+#include "cuda/gradient_planning.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace fusium::cuda {
+namespace {
+
+FormInput form_operand(const ConvProblem& p, const ConvForm& form, ConvProblem::Operand operand, Program& program) {
+  const int planes = p.dtype() == DType::f32 ? gradient_planes(p) : 0;
+  return {p, form, planes == 0 && has_ordinary_strides(p.x) && input_fits(p, form), program, planes, operand};
+}
+
+/// dy, as the input of a pointwise convolution whose groups are merged as the form's are.
+FormInput form_dy(ConvProblem p, ConvForm form, Program& program) {
+  p.x = p.y;
+  form.real_in = form.real_out;
+  form.channels = form.columns;
+  for (int axis = 0; axis < 3; ++axis) {
+    form.real[axis] = form.axes[axis] = {.in = p.axes[axis].out, .out = p.axes[axis].out};
+    form.fold[axis] = 1;
+  }
+  return form_operand(p, form, ConvProblem::kY, program);
+}
+
+}  // namespace
+
+int gradient_planes(const ConvProblem& p) { return p.dtype() != DType::f32 ? 1 : p.tf32 ? 2 : 3; }
+
+DType gradient_operand_type(const ConvProblem& p) { return p.dtype() == DType::f32 ? DType::bf16 : p.dtype(); }
+
+ConvForm gradient_form(const ConvProblem& p) {
+  ConvProblem narrow = p;
+  narrow.x.dtype = gradient_operand_type(p);
+  return make_form(narrow);
+}
+
+// As in steps_between_flushes().
+bool gradient_needs_flushes(const ConvProblem& p, i64 pixels) {
+  if (p.dtype() == DType::f64) return false;
+  const i64 steps = pixels / 16 * (p.tf32 ? 3 : 1);
+  return gradient_planes(p) == 3 || steps > (p.weight.dtype == DType::bf16 ? 16384 : 2048);
+}
+
+Refusal check_gradient(const ConvProblem& p) {
+  const ConvForm form = gradient_form(p);
+  if (1.0 * form.groups * form.columns * form.taps() * form.channels >= 0x1p31)
+    return "its weight's gradient would have 2^31 elements or more";
+  double rows = 1.0 * form.batch * form.groups * gradient_planes(p);
+  for (const ConvAxis& axis : form.axes) rows *= greater(axis.in, axis.out);
+  if (rows >= 0x1p31) return "its pixels times its groups reach 2^31";
+  return std::nullopt;
+}
+
+GradientFrame::GradientFrame(const ConvProblem& p, const ConvForm& form, int splits, Program& program)
+    : x(form_operand(p, form, ConvProblem::kX, program)),
+      dy(form_dy(p, form, program)),
+      splits_(splits),
+      target_type_(p.weight.dtype) {
+  TensorDesc desc = p.weight;
+  if (splits > 1 || form.merged > 1 || form.channels != p.in_channels()) {
+    target_type_ = p.dtype() == DType::f64 ? DType::f64 : DType::f32;
+    const auto& [depth, height, width] = form.axes;
+    desc = {target_type_, {form.groups, form.columns, depth.taps, height.taps, width.taps, form.channels}};
+    sums_offset_ = program.reserve(splits * desc.bytes());
+  }
+  target_ = {.data = nullptr, .split = desc.elements(), .strides = {}, .channels = form.channels, .columns = form.columns};
+  std::ranges::copy(desc.strides, target_.strides);
+}
+
+GradientTarget GradientFrame::target(const Arguments& arguments) const {
+  GradientTarget target = target_;
+  target.data = sums_offset_ ? arguments.workspace + *sums_offset_ : arguments.operands[ConvProblem::kWeight];
+  return target;
+}
+
+void GradientFrame::finish(const ConvProblem& p, const ConvForm& form, Program& program) const {
+  if (!sums_offset_) return;
+  JoinParams params{.sums = nullptr,
+                    .count = target_.split,
+                    .splits = splits_,
+                    .form = form,
+                    .sizes = {form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps, form.channels},
+                    .weight = nullptr,
+                    .strides = {}};
+  std::ranges::copy(p.weight.strides, params.strides);
+  program.add({.name = "gradient_join", .type = fmt::format("GradientJoin<{}>", to_string(p.weight.dtype))},
+              {.blocks = static_cast<int>(ceil_div(params.count, kJoinThreads)), .threads = kJoinThreads},
+              [params, offset = *sums_offset_](const Arguments& arguments) {
+                JoinParams bound = params;
+                bound.sums = arguments.workspace + offset;
+                bound.weight = arguments.operands[ConvProblem::kWeight];
+                return bound;
+              });
+}
+
+}  // namespace fusium::cuda

@@ -1,0 +1,132 @@
+#include "cuda/sm90/gradient_tiling.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "cuda/sm90/conv_tiling.hpp"
+
+namespace fusium::cuda::sm90 {
+namespace {
+
+constexpr int kMaxBox = 256;                 // TMA's limit along an axis.
+constexpr int kMaxSums = 192;                // In a thread.
+constexpr double kLoadedBytesPerCycle = 36;  // From L2, for each multiprocessor.
+constexpr double kCyclesPerLoad = 40;
+constexpr double kCyclesPerStage = 60;
+constexpr double kCyclesPerBlock = 3000;  // Until the first stage is full.
+constexpr double kCyclesPerStoredSum = 0.25;
+constexpr double kJoinCycles = 4000;
+
+/// The size of the equal pieces that cut `total` into as few as pieces of `most` do.
+int even_piece(int total, int most) { return ceil_div(total, ceil_div(total, most)); }
+
+std::vector<std::array<int, 3>> candidate_boxes(const ConvForm& form) {
+  std::vector<std::array<int, 3>> boxes;
+  const auto useful = [&](int axis, int size, int least) { return size <= least || size < 2 * form.axes[axis].out; };
+  for (int depth = 1; depth <= 8 && useful(0, depth, 1); depth *= 2) {
+    for (int height = 1; height <= 32 && useful(1, height, 4); height *= 2) {
+      for (int width = height == 1 ? 16 : 8; width <= 128 && useful(2, width, 32); width *= 2) {
+        const int pixels = depth * height * width;
+        if (pixels >= 32 && pixels <= 16 * GradientSm90Config::kMaxSteps) boxes.push_back({depth, height, width});
+      }
+    }
+  }
+  return boxes;
+}
+
+/// Fills `panels` places with the taps of one panel of channels first, or with the channels of one tap.
+void shape_tile(GradientTiling& t, const ConvForm& form, int panels, bool taps_first) {
+  const auto take = [&](int total) {
+    const int piece = even_piece(total, panels);
+    panels /= piece;
+    return piece;
+  };
+  const int channel_panels = ceil_div(form.channels, t.config.panel);
+  if (!taps_first) t.channel_panels = take(channel_panels);
+  for (int axis = 2; axis >= 0; --axis) t.taps[axis] = take(form.axes[axis].taps);
+  if (taps_first) t.channel_panels = take(channel_panels);
+  t.tiles = i64{form.groups} * ceil_div(channel_panels, t.channel_panels) * ceil_div(form.columns, t.config.columns);
+  for (int axis = 0; axis < 3; ++axis) t.tiles *= ceil_div(form.axes[axis].taps, t.taps[axis]);
+}
+
+/// Completes a tiling whose tile and box are set. Its cycles stay infinite if it cannot run.
+void estimate(GradientTiling& t, const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu) {
+  GradientSm90Config& c = t.config;
+  t.boxes = form.batch;
+  i64 patch_pixels = 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    const ConvAxis& a = form.axes[axis];
+    t.sharing[axis] = TapSharing(a, t.taps[axis], t.box[axis]);
+    if (i64{t.sharing[axis].extent - 1} * a.stride >= kMaxBox) return;
+    patch_pixels *= t.sharing[axis].extent;
+    t.boxes *= ceil_div(a.out, t.box[axis]);
+  }
+  if (patch_pixels * c.panel > gpu.shared_bytes) return;
+  t.stages = lesser((gpu.shared_bytes - GradientSm90Config::kBarrierBytes) / (c.planes * t.plane_bytes()),
+                    GradientSm90Config::kMaxStages);
+  if (t.stages < 2) return;
+
+  // An instruction takes the longer of its arithmetic and of reading its operands from shared memory.
+  const int products = c.planes * (c.planes + 1) / 2;
+  const int instructions = products * t.pixels() / 16 * c.strips * GradientSm90Config::kConsumers;
+  const double multiplying = instructions * greater(c.columns / 2.0, 16 + c.columns / 4.0);
+  const double loading = t.arriving_bytes() / kLoadedBytesPerCycle + c.planes * t.patches() * kCyclesPerLoad;
+  // With few stages, the two overlap less.
+  const double stage = greater(multiplying, loading) + lesser(multiplying, loading) / (t.stages * t.stages) +
+                       kCyclesPerStage * (c.flushes ? 3 : 1);
+  const double block = kCyclesPerBlock + kCyclesPerStoredSum * GradientSm90Config::kConsumers * 64 * c.strips * c.columns;
+  const double sum_bytes = 4.0 * form.groups * form.columns * form.taps() * form.channels;
+  for (int waves = 0; waves <= 4; ++waves) {
+    const i64 splits = std::clamp<i64>(waves * gpu.multiprocessors / t.tiles, 1, t.boxes);
+    const i64 boxes = ceil_div(t.boxes, splits);
+    if (!c.flushes && gradient_needs_flushes(p, boxes * t.pixels())) continue;
+    const double joining = splits == 1 ? 0 : kJoinCycles + static_cast<double>(splits) * sum_bytes / kMemoryBytesPerCycle;
+    const double cycles = static_cast<double>(ceil_div(t.tiles * splits, gpu.multiprocessors)) *
+                              (block + static_cast<double>(boxes) * stage) +
+                          joining;
+    if (cycles >= t.cycles) continue;
+    t.cycles = cycles;
+    t.splits = static_cast<int>(splits);
+  }
+}
+
+}  // namespace
+
+TapSharing::TapSharing(const ConvAxis& axis, int taps, int box)
+    : period(axis.stride / std::gcd(axis.stride, axis.dilation)),
+      step(axis.dilation / std::gcd(axis.stride, axis.dilation)) {
+  if (step > box) period = taps;  // Their pixels would not even overlap.
+  patches = lesser(period, taps);
+  extent = box + shift(taps - 1);
+}
+
+GradientTiling choose_gradient_tiling(const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu) {
+  const std::vector<std::array<int, 3>> boxes = candidate_boxes(form);
+  const int panel = form.channels <= 32 ? 32 : 64;
+  GradientTiling best;
+  // Flushing halves the tile, so it is for sums that cannot be cut short enough.
+  for (const bool flushes : {false, true}) {
+    if (best.stages > 0) break;
+    for (int columns = 32; columns <= 256 && (columns == 32 || columns < 2 * form.columns); columns *= 2) {
+      if (columns < 64 && form.columns > columns) continue;
+      for (int strips = 1; strips * columns / 2 * (flushes ? 2 : 1) <= kMaxSums; ++strips) {
+        for (const bool taps_first : {true, false}) {
+          GradientTiling tile{.config = {panel, strips, columns, gradient_planes(p), flushes}};
+          const int strip_panels = GradientSm90Config::kConsumers * 64 / panel;
+          shape_tile(tile, form, strips * strip_panels, taps_first);
+          if (tile.channel_panels * tile.taps[0] * tile.taps[1] * tile.taps[2] <= (strips - 1) * strip_panels) continue;
+          for (const auto& box : boxes) {
+            GradientTiling t = tile;
+            t.box = box;
+            estimate(t, p, form, gpu);
+            if (t.cycles < best.cycles) best = t;
+          }
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace fusium::cuda::sm90

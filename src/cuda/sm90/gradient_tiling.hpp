@@ -1,0 +1,53 @@
+// Chooses the tiles and the boxes of a weight's gradient on Hopper, by a cost model.
+#pragma once
+
+#include <array>
+#include <limits>
+
+#include "cuda/gpu_info.hpp"
+#include "cuda/gradient_planning.hpp"
+
+namespace fusium::cuda::sm90 {
+
+/// Along an axis, the taps of a tile that lie a whole number of strides apart read the same patch.
+struct TapSharing {
+  TapSharing() = default;
+  TapSharing(const ConvAxis& axis, int taps, int box);
+
+  /// How many of its patch's pixels come before the first that a tap reads. The patch is number tap % period.
+  [[nodiscard]] int shift(int tap) const { return tap / period * step; }
+
+  int period = 1;
+  int step = 0;
+  int patches = 1;
+  int extent = 1;  ///< Of a patch.
+};
+
+struct GradientTiling {
+  GradientSm90Config config{};
+  int channel_panels = 1;  ///< In a tile.
+  std::array<int, 3> taps{};
+  std::array<int, 3> box{};  ///< Its width is a multiple of 8, and its volume of 32.
+  std::array<TapSharing, 3> sharing{};
+  int stages = 0;
+  int splits = 1;
+  i64 tiles = 1;
+  i64 boxes = 1;
+  double cycles = std::numeric_limits<double>::infinity();
+
+  [[nodiscard]] int pixels() const { return box[0] * box[1] * box[2]; }
+  [[nodiscard]] int patches() const {
+    return channel_panels * sharing[0].patches * sharing[1].patches * sharing[2].patches;
+  }
+  [[nodiscard]] int patch_bytes() const {
+    return sharing[0].extent * sharing[1].extent * sharing[2].extent * config.panel * 2;
+  }
+  [[nodiscard]] int patch_pitch() const { return round_up(patch_bytes(), kTileAlignment); }
+  [[nodiscard]] int dy_bytes() const { return pixels() * config.columns * 2; }
+  [[nodiscard]] int plane_bytes() const { return patches() * patch_pitch() + dy_bytes(); }
+  [[nodiscard]] int arriving_bytes() const { return config.planes * (patches() * patch_bytes() + dy_bytes()); }
+};
+
+GradientTiling choose_gradient_tiling(const ConvProblem& problem, const ConvForm& form, const GpuInfo& gpu);
+
+}  // namespace fusium::cuda::sm90

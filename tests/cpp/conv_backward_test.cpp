@@ -1,0 +1,149 @@
+// The gradients of linear layers and convolutions on every engine against the reference.
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/conv_cases.hpp"
+#include "support/kernels.hpp"
+#include "support/run.hpp"
+
+namespace fusium::test {
+namespace {
+
+constexpr std::array kGradients{&WeightedGradients::x, &WeightedGradients::weight, &WeightedGradients::bias};
+
+/// The forward cases without their post-ops, and some whose sums over the pixels are long.
+std::vector<ConvCase> backward_cases() {
+  std::vector<ConvCase> cases = conv_cases();
+  std::erase_if(cases, [](const ConvCase& c) {
+    return (c.values != Values::normal && c.values != Values::positive) || c.name.find("_tiles") != std::string::npos;
+  });
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    const auto add = [&](ConvCase c) {
+      c.name = fmt::format("{}_{}", c.name, to_string(dtype));
+      c.dtype = dtype;
+      cases.push_back(c);
+    };
+    add({.name = "many_rows", .batch = 300000, .in = 8, .out = 8, .values = Values::positive});
+    add({.name = "untouched_inputs", .in = 4, .out = 8, .size = {32, 32}, .kernel = 5, .options = {.stride = 3, .padding = 1}});
+  }
+  cases.push_back({.name = "wide_bf16", .batch = 70, .in = 520, .out = 1100, .dtype = DType::bf16});
+  for (ConvCase& c : cases) c.post.clear();
+  return cases;
+}
+
+/// A case's backward pass. Its inputs are dy, x and the weight.
+struct BackwardGraph {
+  BackwardGraph(ConvCase c, Tensor WeightedGradients::* which) {
+    const bool f32_output = std::exchange(c.f32_output, false);
+    inputs = {graph.input("dy", ConvGraph(c).outputs.back().desc()), graph.input("x", c.x()),
+              graph.input("weight", c.weight())};
+    output = (c.size.empty() ? graph.linear_backward(inputs[0], inputs[1], inputs[2], {.tf32 = c.options.tf32})
+                             : graph.conv_backward(inputs[0], inputs[1], inputs[2], c.options)).*which;
+    TensorDesc desc = which == &WeightedGradients::weight && c.weight_layout != Channels::repeated ? c.weight() : output.desc();
+    if (f32_output) desc.dtype = DType::f32;
+    graph.output(output, desc);
+  }
+
+  std::optional<std::vector<double>> evaluate(std::vector<HostTensor>& tensors, const Target& target) const {
+    HostBindings bindings;
+    for (const Tensor& input : inputs) bindings.emplace_back(input, &tensors[bindings.size()]);
+    HostTensor result(output.desc());
+    return run(graph, target, bindings, {{output, &result}}) ? std::optional(result.values()) : std::nullopt;
+  }
+
+  Graph graph;
+  std::vector<Tensor> inputs;
+  Tensor output;
+};
+
+class ConvBackward : public testing::TestWithParam<ConvCase> {
+ protected:
+  /// Holds each gradient, on each target that `for_each_target` names, to the accuracy rule.
+  static void check(void (*for_each_target)(const std::function<void(const Target&)>&)) {
+    const ConvCase& c = GetParam();
+    ConvCase wide = c;
+    wide.dtype = DType::f64;
+    wide.f32_output = false;
+    std::vector<HostTensor> inputs;
+    std::vector<HostTensor> wide_inputs;
+    for (const Tensor& input : BackwardGraph(c, kGradients[0]).inputs) {
+      HostTensor& tensor = inputs.emplace_back(input.desc());
+      tensor.fill_normal(static_cast<unsigned>(inputs.size()), 0.25);
+      if (c.values == Values::positive) tensor.transform([](const Dims&, double value) { return std::abs(value); });
+    }
+    for (const Tensor& input : BackwardGraph(wide, kGradients[0]).inputs) {
+      const HostTensor& source = inputs[wide_inputs.size()];
+      wide_inputs.emplace_back(input.desc()).fill([&](const Dims& index) { return source.at(index); });
+    }
+
+    for (const auto which : kGradients) {
+      const BackwardGraph backward(c, which);
+      SCOPED_TRACE(backward.output.name());
+      const BackwardGraph exact(wide, which);
+      const auto expected = exact.evaluate(wide_inputs, reference()).value_or(std::vector<double>());
+      std::vector<double> plain = expected;
+      if (c.options.tf32) {
+        std::vector<HostTensor> coarse = wide_inputs;
+        for (HostTensor& tensor : coarse) tensor.transform(to_tf32);
+        plain = exact.evaluate(coarse, reference()).value_or(std::vector<double>());
+      }
+      for (double& value : plain) value = rounded(value, backward.output.desc().dtype);
+      const double allowed = allowed_error(relative_error(plain, expected), c.f32_output ? DType::f32 : c.dtype);
+      for_each_target([&](const Target& target) {
+        const auto values = backward.evaluate(inputs, target);
+        EXPECT_TRUE(values || target.engine == "sm90");
+        if (values) {
+          EXPECT_LE(relative_error(*values, expected), allowed);
+        }
+      });
+    }
+  }
+};
+
+TEST_P(ConvBackward, OnCpu) { check(for_each_cpu_target); }
+
+TEST_P(ConvBackward, OnGpu) {
+  REQUIRE_GPU();
+  check(for_each_gpu_target);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cases, ConvBackward, testing::ValuesIn(backward_cases()), testing::PrintToStringParamName());
+
+// The input's gradient runs on the forward pass's kernels.
+TEST(ConvBackwardKernels, CompileCleanly) {
+  for (const ConvCase& c : backward_cases()) {
+    const auto is_one_of = [&](auto... names) { return (c.name.starts_with(names) || ...); };
+    if (!is_one_of("dense_first_f", "dense_first_tf32", "depthwise_7", "wide_bf16")) continue;
+    SCOPED_TRACE(c.name);
+    for (const auto which : std::span(kGradients).last(2)) expect_clean_kernels(BackwardGraph(c, which).graph);
+  }
+}
+
+TEST(ConvBackwardNode, ComputesOnlyWhatIsAskedFor) {
+  for (const auto which : kGradients) {
+    const BackwardGraph backward({.name = "", .size = {8, 8}}, which);
+    const std::vector<StepInfo> steps = backward.graph.build(Device::cpu()).steps();
+    ASSERT_EQ(steps.size(), 1);
+    EXPECT_EQ(steps[0].node, backward.output.name());
+  }
+}
+
+TEST(ConvBackwardNode, RefusesWhatDoesNotFit) {
+  Graph graph;
+  const Tensor x = graph.input("x", {DType::f32, {2, 4, 9}});
+  const Tensor w = graph.input("w", {DType::f32, {6, 4, 3}});
+  const Tensor dy = graph.input("dy", {DType::f32, {2, 6, 7}});
+  const Tensor narrow = graph.input("narrow", {DType::f16, {2, 6, 7}});
+  const auto invalid = ErrorCode::invalid_argument;
+  EXPECT_TRUE(throws([&] { graph.conv_backward(dy, x, w, {.padding = 1}); }, invalid, {"'dy'", "(2, 6, 9)"}));
+  EXPECT_TRUE(throws([&] { graph.conv_backward(narrow, x, w); }, invalid, {"'narrow' is f16", "f32"}));
+  EXPECT_TRUE(throws([&] { graph.conv_backward(dy, x, w, {.post = {Op::relu}}); }, invalid, {"post-ops"}));
+  EXPECT_TRUE(throws([&] { graph.conv_backward(dy, x, w, {.groups = 0}); }, invalid, {"groups is 0"}));
+  EXPECT_TRUE(throws([&] { graph.linear_backward(dy, x, w); }, invalid, {"linear_backward", "expected 2"}));
+}
+
+}  // namespace
+}  // namespace fusium::test

@@ -1,0 +1,162 @@
+"""Autograd through fusium.linear and fusium.conv, against PyTorch's in f64."""
+
+import pytest
+import torch
+from formulas import DTYPES, relative_error
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from test_linear_conv import UNARY, convolution, draw_convolution, layer
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+import fusium
+
+BINARY = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+
+
+@pytest.fixture(autouse=True)
+def _without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def gradients(function, inputs, device="cpu", dtype=torch.float64):
+    """Those of all inputs, in f64 on the CPU, for a dy that every type holds exactly."""
+    leaves = [tensor.detach().to(device, dtype).requires_grad_() for tensor in inputs]
+    y = function(*leaves)
+    dy = torch.randint(-8, 9, y.shape, generator=torch.Generator().manual_seed(1)) / 8
+    return [gradient.cpu().double() for gradient in torch.autograd.grad(y, leaves, dy.to(y))]
+
+
+def assert_same_gradients(function, formula, inputs, device):
+    """The reference in f64, and the device's engines in f32."""
+    exact = gradients(formula, inputs)
+    with fusium.engines("reference"):
+        torch.testing.assert_close(gradients(function, inputs), exact, rtol=1e-7, atol=1e-11)
+    for result, expected in zip(gradients(function, inputs, device, torch.float32), exact, strict=True):
+        assert relative_error(result, expected) < 3e-6
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_any_convolutions_gradients_are_pytorchs(device, data):
+    x, weight, options, y = draw_convolution(data)
+    inputs = x, weight, torch.randn(y.shape[1])
+    assert_same_gradients(lambda *t: fusium.conv(*t, **options), lambda *t: convolution(*t, **options), inputs, device)
+
+
+@pytest.mark.parametrize("op", UNARY, ids=str)
+def test_each_unary_derivative_with_its_corners(device, op):
+    x = torch.arange(-72, 73)[:, None] / 8
+    inputs = x.abs() + 0.125 if op in ("log", "sqrt") else x, torch.ones(1, 1)
+
+    def only_x(function):
+        return lambda x: function(x, inputs[1].to(x))
+
+    function, formula = only_x(lambda x, w: fusium.linear(x, w, post=[op])), only_x(lambda x, w: UNARY[op](x @ w))
+    assert_same_gradients(function, formula, inputs[:1], device)
+
+
+@pytest.mark.parametrize("first", [[], ["abs"]], ids=["fused", "separate"])
+@pytest.mark.parametrize("name", BINARY)
+def test_each_binary_derivative_with_a_broadcast_operand_and_ties(device, name, first):
+    def formula(x, weight, other):
+        y = x @ weight.T
+        return BINARY[name](y.abs() if first else y, -2 * other)
+
+    inputs = [torch.randint(-2, 3, shape) for shape in ((3, 20, 2), (9, 2))] + [torch.randint(1, 3, (20, 1)) - 1.5]
+    assert_same_gradients(lambda x, w, o: fusium.linear(x, w, post=[*first, (name, o, -2)]), formula, inputs, device)
+
+
+def chain(x, weight, bias, residual, gate):
+    return fusium.linear(x, weight, bias, post=[("add", residual, 2), "relu", "sqrt", ("mul", gate), "gelu"])
+
+
+def plain_chain(x, weight, bias, residual, gate):
+    return functional.gelu((functional.linear(x, weight, bias) + 2 * residual).relu().sqrt() * gate)
+
+
+def chain_inputs():
+    """Small integers, so that no rounding moves a value across relu's corner."""
+    return [(2 * tensor).round() for tensor in (*layer(), torch.randn(50, 40))] + [(4 * torch.randn(40)).round() / 16]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_chain_keeps_the_accuracy_rule(device, dtype):
+    inputs = chain_inputs()
+    results, plain = (gradients(function, inputs, device, dtype) for function in (chain, plain_chain))
+    for result, rounded, exact in zip(results, plain, gradients(plain_chain, inputs), strict=True):
+        assert relative_error(result, exact) <= max(2 * relative_error(rounded, exact), 3e-6)
+
+
+def test_a_compiled_model_has_the_same_gradients(device):
+    def model(image, kernel, *rest):
+        x = fusium.conv(image, kernel, padding=[(1, 0)], stride=2, post=["silu"])
+        return chain(x, *rest)
+
+    inputs = torch.randn(3, 8, 144), torch.randn(50, 8, 3), *chain_inputs()[1:]
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    results, expected = (gradients(function, inputs, device, torch.float32) for function in (compiled, model))
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_the_operators_describe_their_results_truly(device):
+    x, weight = torch.randn(2, 9, 9, 4, device=device).movedim(-1, 1), torch.randn(6, 4, 3, 3, device=device)
+    dy, geometry = fusium.conv(x, weight), ([1], [0], [0], [1], [0], 1, False)
+    fusium.conv(x.requires_grad_(), weight)  # Registers them.
+    checks = "test_schema", "test_faketensor"
+    arguments = dy, x.detach(), weight, [True] * 3, *geometry
+    torch.library.opcheck(torch.ops.fusium.weighted_backward, arguments, test_utils=checks)
+
+
+@pytest.mark.parametrize("shape", [(72,), (0, 72), (2, 3, 2, 3, 2, 72)], ids=str)
+def test_linear_takes_any_leading_dimensions(device, shape):
+    x = torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
+    assert_same_gradients(fusium.linear, functional.linear, (x, *layer()[1:]), device)
+
+
+def test_two_sided_padding_without_a_batch(device):
+    def formula(x, weight):
+        return functional.conv2d(functional.pad(x, (1, 1, 4, 0)), weight)
+
+    inputs = torch.randn(4, 9, 8), torch.randn(6, 4, 3, 2)
+    assert_same_gradients(lambda x, w: fusium.conv(x, w, padding=[(4, 0), 1]), formula, inputs, device)
+
+
+def test_accumulate_passes_a_gradient_to_what_out_held(device):
+    def function(x, weight, old):
+        return fusium.linear(x, weight, post=[("accumulate", 0.5), "tanh"], out=old * 1)
+
+    inputs = layer()[0] / 8, layer()[1], torch.randn(3, 50, 40)
+    assert_same_gradients(function, lambda x, w, old: (x @ w.T + 0.5 * old).tanh(), inputs, device)
+
+
+def test_a_constant_weight_and_the_gradient_of_a_sum(device):
+    x, weight, _ = layer(device)
+    fusium.linear(x.requires_grad_(), fusium.constant(weight)).sum().backward()
+    torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x))
+
+
+def test_a_graph_chains_the_backward_nodes():
+    x, weight, _ = (tensor.double() for tensor in layer())
+    z, dy = x @ weight.T, torch.randn(3, 50, 40, dtype=torch.float64)
+    graph = fusium.Graph()
+    inputs = {graph.input(name, like=array): array for name, array in {"dy": dy, "z": z, "x": x, "w": weight}.items()}
+    dy_in, z_in, x_in, weight_in = inputs
+    dweight = graph.linear_backward(graph.unary_backward("tanh", dy_in, z_in), x_in, weight_in)[1]
+    graph.output(dweight)
+    result = torch.empty_like(weight)
+    graph.build("cpu").execute({**inputs, dweight: result})
+    torch.testing.assert_close(result, torch.einsum("bln,blk->nk", dy / z.cosh() ** 2, x))
+
+
+def test_forward_mode_is_refused():
+    x, weight, _ = layer()
+    with forward_ad.dual_level(), pytest.raises(fusium.Error, match="'x' needs a gradient in forward mode"):
+        fusium.linear(forward_ad.make_dual(x, x), weight)
