@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gpu_info.hpp"
+#include "cuda/kernels/conv_form.hpp"
 #include "cuda/program.hpp"
 
 namespace fusium::cuda::sm90 {
@@ -14,6 +15,12 @@ Program plan(const SdpaBackwardProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
+
+/// Whether TMA can step as the form does.
+Refusal check_strides(const ConvForm& form);
+
+Refusal check(const WeightGradientProblem& problem);
+Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu);
 
 template <class Other>
 Refusal check(const Other&) {
