@@ -1,5 +1,6 @@
 """Fusium's functions on PyTorch tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def wants_gradient(*tensors: Tensor) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
-def _all_plain(*tensors: Any) -> bool:
+def _all_plain(*tensors: Any, followed_too: bool = False) -> bool:
     """Says whether these are just strided memory, which the native module can take without the dispatcher."""
     if torch.compiler.is_compiling():
         return False
@@ -38,7 +39,7 @@ def _all_plain(*tensors: Any) -> bool:
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
             return False
         followed = followed or tensor.requires_grad
-    return not (followed and wants_gradient(*tensors))
+    return followed_too or not (followed and wants_gradient(*tensors))
 
 
 def _differentiable(name: str, tensor: Any) -> Tensor:
@@ -76,23 +77,27 @@ def sdpa(arrays: Arrays, nibbles: Nibbles, settings: Settings, return_lse: bool,
             torch.autograd.graph.increment_version(out)
         return (results[0], results[1]) if return_lse else results[0]
 
-    model = arrays["q"] if out is None else out
-    with torch.no_grad():
-        _check(**arrays, out=model)
-        plain = out is None and _all_plain(*arrays.values())
-    followed = [name for name, tensor in arrays.items() if wants_gradient(tensor)]
+    results = _dispatch_sdpa(arrays, nibbles, settings, count, out)
+    o = results[0] if out is None else out.copy_(results[0])
+    return (o, results[1]) if return_lse else o
+
+
+def _dispatch_sdpa(arrays: Arrays, nibbles: Nibbles, settings: Settings, count: int, out: Any) -> Sequence[Any]:
+    """Gives a call to autograd or to the dispatcher. The results begin with `count` of the output and the LSE."""
+    following = torch.is_grad_enabled()
+    followed = [name for name, tensor in arrays.items() if _differentiable(name, tensor).requires_grad and following]
     for name in followed:
         if name not in _attention_gradients.DIFFERENTIABLE:
             raise Error(f"'{name}' needs a gradient; only q, k, v, the mask and the sinks have one", "unsupported")
-        if "page_table" in arrays or "k.scales" in arrays or "v.scales" in arrays:
-            raise Error(f"'{name}' needs a gradient, which a paged or quantized cache does not give", "unsupported")
-    if plain:
-        results = list(_attention_gradients.attend(arrays, settings))
-    else:
-        count = 3 if followed else count
-        results = _attention_operators.sdpa(*flattened(arrays, nibbles), *settings, count, model.dtype)
-    o = results[0] if out is None else out.copy_(results[0])
-    return (o, results[1]) if return_lse else o
+    if followed and ("page_table" in arrays or "k.scales" in arrays or "v.scales" in arrays):
+        raise Error(f"'{followed[0]}' needs a gradient, which a paged or quantized cache does not give", "unsupported")
+    if out is None and _all_plain(*arrays.values(), followed_too=True):
+        return _attention_gradients.attend(arrays, settings)
+    dtype = (arrays["q"] if out is None else _differentiable("out", out)).dtype
+    results: list[Tensor] = _attention_operators.sdpa(
+        *flattened(arrays, nibbles), *settings, 3 if followed else count, dtype
+    )
+    return results
 
 
 def merge(parts: Arrays) -> list[Any]:

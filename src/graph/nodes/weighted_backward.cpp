@@ -3,27 +3,10 @@
 #include "core/fail.hpp"
 #include "core/tensor.hpp"
 #include "graph/nodes/view.hpp"
+#include "graph/nodes/zeros.hpp"
 
 namespace fusium::detail {
 namespace {
-
-/// A gradient that is a sum of nothing: a linear layer with no input channels.
-class ZerosNode final : public ChainNode {
- public:
-  void lower_with(const Tail& tail, std::vector<Call>& calls) const override {
-    const TensorDesc& y = tail.result->desc;
-    if (y.elements() == 0) return;
-    const DType dtype = inputs[0]->desc.dtype;
-    TensorDesc nothing = broadcast_to({dtype, {}}, y.shape);
-    nothing.shape[-1] = 0;
-    TailOperands operands(*inputs[0], nothing, tail);
-    ConvProblem problem = WeightedGeometry().problem({dtype, {y.shape[-1], 0}});
-    const OuterLoop loop = place_operands(problem, operands.descs);
-    problem.post = operands.chain();
-    const OperandRef unread = inputs[0]->locate();
-    operands.emit(problem, loop, {&unread, 1}, calls);
-  }
-};
 
 /// The gradient of a weight, or of a bias if the only input is dy. The geometry is not transposed.
 class SumOverPixelsNode final : public Node {
@@ -53,13 +36,6 @@ class SumOverPixelsNode final : public Node {
  private:
   WeightedGeometry geometry_;
 };
-
-const Value& add_zeros(GraphState& graph, std::string name, const Value& dy, const TensorDesc& result) {
-  auto node = std::make_unique<ZerosNode>();
-  node->name = std::move(name);
-  node->inputs = {&dy};
-  return graph.add_node(std::move(node), result);
-}
 
 const Value& add_sum_over_pixels(GraphState& graph, std::string name, const WeightedGeometry& geometry,
                                  std::vector<const Value*> inputs, const TensorDesc& result) {
