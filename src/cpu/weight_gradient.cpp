@@ -1,5 +1,6 @@
 // The gradients of a weight and of a bias, on the forward pass's kernels with the roles changed: the sum runs over the
 // pixels of a box, dy takes the weights' place, and a row is a tap of an input channel.
+#include <algorithm>
 #include <cstring>
 
 #include "core/parallel.hpp"
@@ -15,6 +16,9 @@ using enum ConvProblem::Operand;
 /// A tile of the gradient is some groups, output channels and input channels, with all their taps.
 using TileGrid = Grid<3>;
 enum TileDimension : u8 { kGroups, kOutputs, kInputs };
+
+/// Times the pixels in a box. The kernels count a patch's elements and a tile's sums in ints.
+constexpr int kMostTaps = 1 << 22;
 
 template <class Real>
 void add_to(Elements sums, Elements part, i64 count) {
@@ -34,8 +38,7 @@ class WeightGradientStep final : public Step {
         real_(sum_type(p_.dtype())),
         kernels_(product_kernels(p_.dtype(), false)),
         panel_(depthwise_ ? kernels_.lanes : kernels_.panel),
-        // A panel of dy stays in L1. Depthwise boxes are larger, since each vector of x is used less.
-        pixels_(pixel_grid(p_, (depthwise_ ? 3 : 1) * kPanelBytes / (panel_ * size_of(real_)), 64)),
+        pixels_(pixel_grid(p_, box_pixels(), 64)),
         patch_(p_, pixels_.box),
         taps_(patch_.taps(p_.weight)),
         threads_(p_.y.elements() * p_.taps() < kWorthThreads / p_.in_channels() ? 1 : threads) {
@@ -88,6 +91,7 @@ class WeightGradientStep final : public Step {
 
  private:
   static constexpr std::size_t kPanelBytes = 16 << 10;
+  static constexpr std::size_t kMostLines = 3 * kPanelBytes / 16;  ///< A vector has at least 16 bytes.
   static constexpr i64 kWorthThreads = 200'000;  ///< Multiply-adds.
 
   /// Taps that read neighbouring pixels of the patch, which the depthwise kernel takes together.
@@ -95,6 +99,12 @@ class WeightGradientStep final : public Step {
     Row first;
     int count;
   };
+
+  /// A panel of dy stays in L1, except that a large depthwise filter spreads the cost of its halo over a larger box.
+  [[nodiscard]] i64 box_pixels() const {
+    const auto fitting = static_cast<i64>(kPanelBytes / (panel_ * size_of(real_)));
+    return lesser((depthwise_ && p_.taps() > 9 ? 3 : 1) * fitting, kMostTaps / p_.taps());
+  }
 
   void choose_tiles() {
     // Enough rows and columns to hide the copying of both operands, and sums that stay in L2.
@@ -111,6 +121,7 @@ class WeightGradientStep final : public Step {
   }
 
   void list_rows() {
+    std::ranges::sort(taps_.list, {}, &Tap::pixel);
     for (i64 input = 0; input < tiles_.box[kInputs]; ++input) {
       for (const Tap& tap : taps_.list) {
         rows_.push_back({.x = static_cast<int>(tap.pixel * pitches_.pixel + input * pitches_.channel),
@@ -135,13 +146,6 @@ class WeightGradientStep final : public Step {
     }
   }
 
-  /// Calls body(pixel of y, index in the box) for the start of each line of the box.
-  template <class Body>
-  static void for_each_line(const PixelBox& box, const Body& body) {
-    const PixelGrid lines{.shape = box.size, .box = {1, 1, 1, box.size[kWidth]}};
-    for (i64 line = 0; line < lines.count(); ++line) body(lines.at(line).origin, line * box.size[kWidth]);
-  }
-
   void stage_x(const Arguments& arguments, const PixelBox& box, i64 first, i64 channels, Elements patch) const {
     if (bias_) return;
     patch_.stage(box, Elements{arguments.operands[kX], p_.dtype()} + first * p_.x.strides[kChannel], channels, false,
@@ -153,18 +157,19 @@ class WeightGradientStep final : public Step {
     const Elements patch{scratch + patch_at_, real_};
     const Elements dy{scratch + dy_at_, real_};
     int* const offsets = reinterpret_cast<int*>(scratch + offsets_at_);
-    const Pixels within = patch_.strides();
+    const PixelGrid lines{.shape = box.size, .box = {1, 1, 1, box.size[kWidth]}};
     std::array<i64, kMostLines> line_starts;  // In dy.
-    i64 lines = 0;
-    for_each_line(box, [&](const Pixels& line, i64 first) {
+    for (i64 line = 0; line < lines.count(); ++line) {
+      const Pixels place = lines.at(line).origin;
       i64 pixel = 0;
-      i64& start = line_starts[lines++] = 0;
+      line_starts[line] = 0;
       for (int d = 0; d < 4; ++d) {
-        pixel += line[d] * within[d];
-        start += (box.origin[d] + line[d]) * p_.y.strides[d];
+        pixel += place[d] * patch_strides_[d];
+        line_starts[line] += (box.origin[d] + place[d]) * p_.y.strides[d];
       }
-      for (i64 i = 0; i < box.size[kWidth]; ++i) offsets[first + i] = static_cast<int>((pixel + i) * pitches_.pixel);
-    });
+      for (i64 i = 0; i < box.size[kWidth]; ++i)
+        offsets[line * box.size[kWidth] + i] = static_cast<int>((pixel + i) * pitches_.pixel);
+    }
 
     if (!bias_) patch_.clear(box, patch, patch_elements_);
     if (!depthwise_)
@@ -176,7 +181,7 @@ class WeightGradientStep final : public Step {
       const i64 width = round_up(count, kernels_.lanes);
       const Elements source =
           Elements{arguments.operands[kY], p_.dtype()} + (first_output + output) * p_.y.strides[kChannel];
-      for (i64 line = 0; line < lines; ++line) {
+      for (i64 line = 0; line < lines.count(); ++line) {
         copy({source + line_starts[line], p_.y.strides[kWidth], p_.y.strides[kChannel]},
              {dy + line * box.size[kWidth] * width, width, 1}, static_cast<int>(box.size[kWidth]),
              static_cast<int>(count));
@@ -220,8 +225,6 @@ class WeightGradientStep final : public Step {
     }
   }
 
-  static constexpr std::size_t kMostLines = 3 * kPanelBytes / 16;  ///< A vector has at least 16 bytes.
-
   ConvProblem p_;
   bool bias_;
   bool depthwise_;
@@ -230,6 +233,7 @@ class WeightGradientStep final : public Step {
   i64 panel_;
   PixelGrid pixels_;
   Patch patch_;
+  Pixels patch_strides_ = patch_.strides();
   Taps taps_;
   int threads_;
   TileGrid tiles_{};
@@ -252,8 +256,7 @@ class WeightGradientStep final : public Step {
 }  // namespace
 
 Refusal check(const WeightGradientProblem& problem) {
-  // The kernels count a tile's sums in ints.
-  if (problem.conv.taps() > 1 << 22) return "it has more than 2^22 taps";
+  if (problem.conv.taps() > kMostTaps) return "it has more than 2^22 taps";
   return std::nullopt;
 }
 

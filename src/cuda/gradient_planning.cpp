@@ -7,21 +7,32 @@
 namespace fusium::cuda {
 namespace {
 
-FormInput form_operand(const ConvProblem& p, const ConvForm& form, ConvProblem::Operand operand, Program& program) {
-  const int planes = p.dtype() == DType::f32 ? gradient_planes(p) : 0;
-  return {p, form, planes == 0 && has_ordinary_strides(p.x) && input_fits(p, form), program, planes, operand};
-}
-
-/// dy, as the input of a pointwise convolution whose groups are merged as the form's are.
-FormInput form_dy(ConvProblem p, ConvForm form, Program& program) {
-  p.x = p.y;
-  form.real_in = form.real_out;
-  form.channels = form.columns;
-  for (int axis = 0; axis < 3; ++axis) {
-    form.real[axis] = form.axes[axis] = {.in = p.axes[axis].out, .out = p.axes[axis].out};
-    form.fold[axis] = 1;
+/// x or dy, as the input of a form.
+struct Operand {
+  [[nodiscard]] bool fits() const {
+    return problem.dtype() != DType::f32 && has_ordinary_strides(problem.x) && input_fits(problem, form);
   }
-  return form_operand(p, form, ConvProblem::kY, program);
+
+  FormInput bring(bool as_it_is, Program& program) const {
+    return {problem, form, as_it_is || fits(), program, problem.dtype() == DType::f32 ? gradient_planes(problem) : 0, which};
+  }
+
+  ConvProblem problem;
+  ConvForm form;
+  ConvProblem::Operand which = ConvProblem::kX;
+};
+
+/// The input of a pointwise convolution whose groups are merged as the form's are.
+Operand dy_operand(const ConvProblem& p, const ConvForm& form) {
+  Operand dy{.problem = p, .form = form, .which = ConvProblem::kY};
+  dy.problem.x = p.y;
+  dy.form.real_in = form.real_out;
+  dy.form.channels = form.columns;
+  for (int axis = 0; axis < 3; ++axis) {
+    dy.form.real[axis] = dy.form.axes[axis] = {.in = p.axes[axis].out, .out = p.axes[axis].out};
+    dy.form.fold[axis] = 1;
+  }
+  return dy;
 }
 
 }  // namespace
@@ -34,6 +45,13 @@ ConvForm gradient_form(const ConvProblem& p) {
   ConvProblem narrow = p;
   narrow.x.dtype = gradient_operand_type(p);
   return make_form(narrow);
+}
+
+double gradient_copy_bytes(const ConvProblem& p, const ConvForm& form) {
+  double elements = 0;
+  for (const Operand& operand : {Operand{p, form}, dy_operand(p, form)})
+    elements += operand.fits() ? 0 : static_cast<double>(operand.problem.x.elements());
+  return elements * static_cast<double>(size_of(p.dtype()) + gradient_planes(p) * size_of(gradient_operand_type(p)));
 }
 
 // As in steps_between_flushes().
@@ -53,9 +71,10 @@ Refusal check_gradient(const ConvProblem& p) {
   return std::nullopt;
 }
 
-GradientFrame::GradientFrame(const ConvProblem& p, const ConvForm& form, int splits, Program& program)
-    : x(form_operand(p, form, ConvProblem::kX, program)),
-      dy(form_dy(p, form, program)),
+GradientFrame::GradientFrame(const ConvProblem& p, const ConvForm& form, int splits, Program& program,
+ bool as_they_are)
+    : x(Operand{p, form}.bring(as_they_are, program)),
+      dy(dy_operand(p, form).bring(as_they_are, program)),
       splits_(splits),
       target_type_(p.weight.dtype) {
   TensorDesc desc = p.weight;

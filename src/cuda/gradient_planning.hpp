@@ -10,6 +10,8 @@ namespace fusium::cuda {
 int gradient_planes(const ConvProblem& problem);
 DType gradient_operand_type(const ConvProblem& problem);
 ConvForm gradient_form(const ConvProblem& problem);
+/// What the copies into the form read and write.
+double gradient_copy_bytes(const ConvProblem& problem, const ConvForm& form);
 
 /// Whether the tensor cores' truncation would show in a sum over this many pixels.
 bool gradient_needs_flushes(const ConvProblem& problem, i64 pixels);
@@ -20,8 +22,9 @@ Refusal check_gradient(const ConvProblem& problem);
 /// All that comes before and after the product.
 class GradientFrame {
  public:
-  /// Begins the program with the copies that x and dy need.
-  GradientFrame(const ConvProblem& problem, const ConvForm& form, int splits, Program& program);
+  /// Begins the program with the copies that x and dy need, unless the product takes them `as_they_are`.
+  GradientFrame(const ConvProblem& problem, const ConvForm& form, int splits, Program& program,
+ bool as_they_are = false);
 
   /// What the product writes.
   [[nodiscard]] DType target_type() const { return target_type_; }

@@ -30,6 +30,19 @@ std::vector<ConvCase> backward_cases() {
     add({.name = "untouched_inputs", .in = 4, .out = 8, .size = {32, 32}, .kernel = 5, .options = {.stride = 3, .padding = 1}});
   }
   cases.push_back({.name = "wide_bf16", .batch = 70, .in = 520, .out = 1100, .dtype = DType::bf16});
+  // With channels first, in lines that TMA can load.
+  for (const bool tf32 : {true, false}) {
+    const auto add = [&](ConvCase c) {
+      c.name += tf32 ? "_tf32" : "_bf16";
+      c.dtype = tf32 ? DType::f32 : DType::bf16;
+      c.options.tf32 = tf32;
+      c.layout = c.weight_layout = c.out_layout = Channels::first;
+      cases.push_back(c);
+    };
+    add({.name = "lines_strided", .in = 72, .out = 136, .size = {5, 48}, .options = {.stride = 2, .padding = 1}});
+    add({.name = "lines_dilated", .in = 24, .size = {200}, .kernel = 7, .options = {.padding = 9, .dilation = 3}});
+    add({.name = "lines_volume", .in = 32, .out = 32, .size = {3, 5, 8}, .options = {.padding = 1, .groups = 2}});
+  }
   for (ConvCase& c : cases) c.post.clear();
   return cases;
 }

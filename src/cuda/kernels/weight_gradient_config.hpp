@@ -80,13 +80,18 @@ struct GradientSm90Config {
   static constexpr int kMaxStages = 8;
   static constexpr int kBarrierBytes = 16 * kMaxStages;
 
-  int panel;    ///< Channels of x in a row of shared memory: 32 or 64.
+  int panel;    ///< Channels of x in a patch: 32 or 64.
   int strips;   ///< Each consumer has this many times 64 rows.
   int columns;  ///< In a tile.
   int planes;
   bool flushes;
+  int line_bytes;  ///< With channels first, a box's width: 32, 64 or 128. With channels last, 0.
 
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int column_panel() const { return lesser(columns, 64); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr bool channels_first() const { return line_bytes > 0; }
+  /// In one load of dy.
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int column_panel() const {
+    return channels_first() ? columns : lesser(columns, 64);
+  }
 };
 
 /// Some channels and a tap, from a tile's first, and where the pixels that they read begin in a stage.
@@ -98,7 +103,7 @@ struct GradientPanel {
 
 /// A stage holds, for each plane, the patches of x that a box of pixels reads, and then that box of dy.
 struct GradientSm90Params {
-  TensorMap x;  ///< (channel, width, height, depth, batch).
+  TensorMap x;  ///< (channel, width, height, depth, batch), or with the first two swapped.
   TensorMap dy;
   ConvAxis axes[3];
   int x_pitch;  ///< Channels from one group to the next.
@@ -121,8 +126,9 @@ struct GradientSm90Params {
   int plane_bytes;
   int arriving_bytes;  ///< In a stage.
   int dy_offset;
-  int steps;  ///< Of 16 pixels, in a box.
+  int steps;  ///< Each is 32 bytes of the sum.
   int half_step_bytes;
+  int channel_bytes;  ///< With channels first, from one channel of a patch to the next.
   int step_offsets[GradientSm90Config::kMaxSteps];  ///< In a patch.
   int patch_count;
   GradientPanel patches[GradientSm90Config::kMaxPanels];  ///< The first panel of each.

@@ -1,8 +1,10 @@
 // A weight's gradient on Hopper.
 //
-// One warp loads boxes of dy, and the patches of x that they read, as (pixel, channel); wgmma takes both as they lie.
-// The swizzle depends only on the address, so an operand may start at any pixel of a patch: taps share one by starting
-// at different ones, and nothing passes through registers.
+// One warp loads boxes of dy, and the patches of x that they read, which taps share.
+//  - With channels last, wgmma takes both as they lie. The swizzle depends only on the address, so an operand may start
+//    at any pixel of a patch.
+//  - With channels first, the sum runs along dy's rows, as TF32 needs. TMA cannot shift those of x by a pixel, so each
+//    thread picks its elements out of the patch.
 //
 // A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 192 of its 232 registers.
 #pragma once
@@ -45,6 +47,7 @@ class WeightGradientSm90 {
   static constexpr int kDyRowBytes = 2 * C.column_panel();
   static constexpr int kStripPanels = 64 / C.panel;
   static constexpr int kStripSums = C.columns / 2;
+  static constexpr int kAligned = 16 / sizeof(T);  ///< A channels-first load starts on a multiple of this many pixels.
 
   /// A block's part of the gradient, and of the sum. Blocks that read the same pixels are neighbours.
   struct Work {
@@ -62,6 +65,13 @@ class WeightGradientSm90 {
     int channel;
     int group;
   };
+
+  static FUSIUM_DEVICE void load(u32 target, Barrier done, const TensorMap& map, int channel, const int (&at)[3],
+                                 int image) {
+    const int width = C.channels_first() ? at[2] & -kAligned : at[2];
+    tma_load(target, done, map, C.channels_first() ? width : channel, C.channels_first() ? channel : width, at[1], at[0],
+             image);
+  }
 
   static FUSIUM_DEVICE void produce(const Params& p, Ring<> ring) {
     const Work work(p);
@@ -81,23 +91,101 @@ class WeightGradientSm90 {
           const auto source = [&](int axis) {
             return p.axes[axis].source(first[axis], work.tap[axis] + patch.tap[axis]);
           };
-          tma_load(start + patch.offset, ring.full(), p.x, work.group * p.x_pitch + work.channel + patch.channel,
-                   source(2), source(1), source(0), image);
+          load(start + patch.offset, ring.full(), p.x, work.group * p.x_pitch + work.channel + patch.channel,
+               {source(0), source(1), source(2)}, image);
         }
         FUSIUM_UNROLL
         for (int column = 0; column < C.columns; column += C.column_panel()) {
-          tma_load(start + p.dy_offset + column * p.steps * 32, ring.full(), p.dy,
-                   work.group * p.dy_pitch + work.column + column, first[2], first[1], first[0], image);
+          load(start + p.dy_offset + column * p.steps * 32, ring.full(), p.dy,
+                   work.group * p.dy_pitch + work.column + column, first, image);
         }
       }
     }
   }
+
+  // In both of these, multiply() starts the products of two steps. The descriptors' lower halves are as in SwizzledTile.
+  class ChannelsLast {
+   public:
+    FUSIUM_DEVICE ChannelsLast(const Params& p, const GradientPanel* panels, const Work&, int) : p_(p), panels_(panels) {}
+
+    FUSIUM_DEVICE void multiply(u32 x, u32 dy, int step, float* sums) const {
+      const u32 dy_start = dy % 0x40000 / 16 + (p_.steps * kDyRowBytes << 16);
+      const u64 x_high = descriptor_high<kRowBytes>(p_.half_step_bytes);
+      begin_products();
+      FUSIUM_UNROLL
+      for (int i = 0; i < 2; ++i, ++step) {
+        const u64 b = descriptor_high<kDyRowBytes>() | (dy_start + step * kDyRowBytes);
+        const u32 x_start = (x % 0x40000 + p_.step_offsets[step]) / 16;
+        FUSIUM_UNROLL
+        for (int strip = 0; strip < C.strips; ++strip) {
+          const u32 first = panels_[strip * kStripPanels].offset;
+          const u32 last = panels_[(strip + 1) * kStripPanels - 1].offset;
+          const u64 a = x_high | (x_start + (first / 16 + ((last - first) << 12)));
+          Wgmma<T, C.columns>::template run<Major::mn, Major::mn>(sums + strip * kStripSums, a, b, true);
+        }
+      }
+      commit_products();
+    }
+
+   private:
+    const Params& p_;
+    const GradientPanel* panels_;
+  };
+
+  class ChannelsFirst {
+   public:
+    /// `row` is the warp's first in a strip.
+    FUSIUM_DEVICE ChannelsFirst(const Params& p, const GradientPanel* panels, const Work& work, int row)
+        : p_(p), panels_(panels + row / C.panel) {
+      const int skew = p.axes[2].source(0, work.tap[2]) & (kAligned - 1);
+      own_ = (row % C.panel + lane_index() / 4) * p.channel_bytes + skew * sizeof(T) +
+             lane_index() % 4 * 4 * p.axes[2].stride;
+    }
+
+    /// Two fragments take turns: one is read while the other's product runs.
+    FUSIUM_DEVICE void multiply(u32 x, u32 dy, int step, float* sums) {
+      constexpr u32 kLineSteps = C.line_bytes / 32;
+      FUSIUM_UNROLL
+      for (int i = 0; i < 2 * C.strips; ++i) {
+        const u32 at = step + i / C.strips;
+        const int strip = i % C.strips;
+        u32(&fragment)[4] = fragments_[i % 2];
+        wait_for_products<1>();
+        pin(fragment);
+        const u32 start = x + p_.step_offsets[at] + panels_[strip * kStripPanels].offset;
+        FUSIUM_UNROLL
+        for (int j = 0; j < 4; ++j)
+          fragment[j] = word_at(own_ + (start + j % 2 * 8 * p_.channel_bytes + j / 2 * p_.half_step_bytes));
+        pin(fragment);
+        const u32 line = dy % 0x40000 + at / kLineSteps * C.columns * C.line_bytes + at % kLineSteps * 32;
+        begin_products();
+        Wgmma<T, C.columns>::template run<Major::k>(sums + strip * kStripSums, fragment,
+                                                    descriptor_high<C.line_bytes>() | line / 16, true);
+        commit_products();
+      }
+    }
+
+   private:
+    FUSIUM_DEVICE u32 word_at(u32 address) const {
+      if constexpr (sizeof(T) == 4) {
+        return shared_at<u32>(address);
+      } else {
+        return __byte_perm(shared_at<u16>(address), shared_at<u16>(address + 2 * p_.axes[2].stride), 0x5410);
+      }
+    }
+
+    const Params& p_;
+    const GradientPanel* panels_;
+    u32 own_;
+    u32 fragments_[2][4] = {};
+  };
 
   static FUSIUM_DEVICE void consume(const Params& p, Ring<> ring, int warp) {
     const Work work(p);
     const GradientPanel* const panels = p.panels + warp / 4 * C.strips * kStripPanels;
     float sums[C.strips * kStripSums] = {};
     [[maybe_unused]] float totals[C.strips * kStripSums] = {};
+    Select<C.channels_first(), ChannelsFirst, ChannelsLast> operands(p, panels, work, warp % 4 * 16);
     Ring<> released = ring;
 #pragma unroll 1
     for (int box = work.split; box < p.box_count; box += p.splits, ring.advance()) {
@@ -107,7 +195,9 @@ class WeightGradientSm90 {
       for (int product = first_plane_product(C.planes); product < kPlaneProducts; ++product) {
 #pragma unroll 1
         for (int step = 0; step < p.steps; step += 2) {
-          multiply(p, panels, ring.stage(), plane_product(product), step, sums);
+          const PlanePair pair = plane_product(product);
+          const u32 stage = shared_base() + ring.stage() * C.planes * p.plane_bytes;
+          operands.multiply(stage + pair.a * p.plane_bytes, stage + pair.b * p.plane_bytes + p.dy_offset, step, sums);
           if (C.flushes || product > first_plane_product(C.planes) || step > 0 || box == work.split) continue;
           wait_for_products<1>();  // Those of the stage before.
           released.release();
@@ -140,27 +230,6 @@ class WeightGradientSm90 {
     }
   }
 
-  /// Starts the products of two steps, as one group. The descriptors' lower halves are as in SwizzledTile.
-  static FUSIUM_DEVICE void multiply(const Params& p, const GradientPanel* panels, int stage, PlanePair pair, int step,
-                                     float (&sums)[C.strips * kStripSums]) {
-    const u32 start = shared_base() % 0x40000 + stage * C.planes * p.plane_bytes;
-    const u32 dy_start = (start + pair.b * p.plane_bytes + p.dy_offset) / 16 + (p.steps * kDyRowBytes << 16);
-    const u64 x_high = descriptor_high<kRowBytes>(p.half_step_bytes);
-    begin_products();
-    FUSIUM_UNROLL
-    for (int i = 0; i < 2; ++i, ++step) {
-      const u64 b = descriptor_high<kDyRowBytes>() | (dy_start + step * kDyRowBytes);
-      const u32 x_start = (start + pair.a * p.plane_bytes + p.step_offsets[step]) / 16;
-      FUSIUM_UNROLL
-      for (int strip = 0; strip < C.strips; ++strip) {
-        const u32 first = panels[strip * kStripPanels].offset;
-        const u32 last = panels[(strip + 1) * kStripPanels - 1].offset;
-        const u64 a = x_high | (x_start + (first / 16 + ((last - first) << 12)));
-        Wgmma<T, C.columns>::template run<Major::mn, Major::mn>(sums + strip * kStripSums, a, b, true);
-      }
-    }
-    commit_products();
-  }
 };
 
 }  // namespace fusium::cuda

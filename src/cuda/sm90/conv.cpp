@@ -13,7 +13,6 @@ namespace {
 using enum ConvProblem::Dimension;
 
 constexpr int kMaxStride = 8;  // TMA's limit on skipping elements.
-constexpr double kLaunchCycles = 4000;
 
 struct InputChoice {
   bool in_place;

@@ -10,6 +10,7 @@
 namespace fusium::cuda::sm90 {
 
 constexpr double kMemoryBytesPerCycle = 1600;
+constexpr double kLaunchCycles = 4000;
 
 struct ConvTiling {
   ConvSm90Config config{};

@@ -11,24 +11,27 @@ namespace {
 
 constexpr int kMaxBox = 256;                 // TMA's limit along an axis.
 constexpr int kMaxSums = 192;                // In a thread.
-constexpr double kLoadedBytesPerCycle = 36;  // From L2, for each multiprocessor.
+constexpr double kLoadedBytesPerCycle = 46;  // From L2, for each multiprocessor.
+constexpr int kWastedBytesPerLine = 64;  // With channels first, the rest of its cache lines.
 constexpr double kCyclesPerLoad = 40;
 constexpr double kCyclesPerStage = 60;
+constexpr double kCyclesPerFlush = 250;
 constexpr double kCyclesPerBlock = 3000;  // Until the first stage is full.
 constexpr double kCyclesPerStoredSum = 0.25;
-constexpr double kJoinCycles = 4000;
 
 /// The size of the equal pieces that cut `total` into as few as pieces of `most` do.
 int even_piece(int total, int most) { return ceil_div(total, ceil_div(total, most)); }
 
-std::vector<std::array<int, 3>> candidate_boxes(const ConvForm& form) {
+/// A line is 32 to 128 bytes with channels first, and otherwise at least half a step.
+std::vector<std::array<int, 3>> candidate_boxes(const ConvForm& form, int step, bool channels_first) {
   std::vector<std::array<int, 3>> boxes;
   const auto useful = [&](int axis, int size, int least) { return size <= least || size < 2 * form.axes[axis].out; };
   for (int depth = 1; depth <= 8 && useful(0, depth, 1); depth *= 2) {
     for (int height = 1; height <= 32 && useful(1, height, 4); height *= 2) {
-      for (int width = height == 1 ? 16 : 8; width <= 128 && useful(2, width, 32); width *= 2) {
-        const int pixels = depth * height * width;
-        if (pixels >= 32 && pixels <= 16 * GradientSm90Config::kMaxSteps) boxes.push_back({depth, height, width});
+      for (int width = height == 1 || channels_first ? step : step / 2;
+           width <= (channels_first ? 4 : 8) * step && useful(2, width, 2 * step); width *= 2) {
+        const int steps = depth * height * width / step;
+        if (steps >= 2 && steps <= GradientSm90Config::kMaxSteps) boxes.push_back({depth, height, width});
       }
     }
   }
@@ -57,8 +60,8 @@ void estimate(GradientTiling& t, const ConvProblem& p, const ConvForm& form, con
   i64 patch_pixels = 1;
   for (int axis = 0; axis < 3; ++axis) {
     const ConvAxis& a = form.axes[axis];
-    t.sharing[axis] = TapSharing(a, t.taps[axis], t.box[axis]);
-    if (i64{t.sharing[axis].extent - 1} * a.stride >= kMaxBox) return;
+    t.sharing[axis] = axis == 2 && c.channels_first() ? TapSharing::contiguous(a, t.taps[2], t.box[2], 16 / t.element_bytes()) : TapSharing(a, t.taps[axis], t.box[axis]);
+    if (i64{t.sharing[axis].extent - 1} * t.sharing[axis].spacing >= kMaxBox) return;
     patch_pixels *= t.sharing[axis].extent;
     t.boxes *= ceil_div(a.out, t.box[axis]);
   }
@@ -69,19 +72,22 @@ void estimate(GradientTiling& t, const ConvProblem& p, const ConvForm& form, con
 
   // An instruction takes the longer of its arithmetic and of reading its operands from shared memory.
   const int products = c.planes * (c.planes + 1) / 2;
-  const int instructions = products * t.pixels() / 16 * c.strips * GradientSm90Config::kConsumers;
-  const double multiplying = instructions * greater(c.columns / 2.0, 16 + c.columns / 4.0);
-  const double loading = t.arriving_bytes() / kLoadedBytesPerCycle + c.planes * t.patches() * kCyclesPerLoad;
+  const int instructions = products * t.steps() * c.strips * GradientSm90Config::kConsumers;
+  const double reading_x = c.channels_first() ? 8 + 64.0 / t.element_bytes() * lesser(form.axes[2].stride, 2) : 16;
+  const double multiplying = instructions * greater(c.columns / 2.0, reading_x + c.columns / 4.0);
+  const int lines = t.patches() * t.sharing[0].extent * t.sharing[1].extent * c.panel + t.box[0] * t.box[1] * c.columns;
+  const int bytes = t.arriving_bytes() + (c.channels_first() ? lines * kWastedBytesPerLine : 0);
+  const double loading = bytes / kLoadedBytesPerCycle + c.planes * t.patches() * kCyclesPerLoad;
   // With few stages, the two overlap less.
-  const double stage = greater(multiplying, loading) + lesser(multiplying, loading) / (t.stages * t.stages) +
-                       kCyclesPerStage * (c.flushes ? 3 : 1);
+  const double stage = greater(multiplying, loading) + lesser(multiplying, loading) / (2 * t.stages * t.stages) +
+                       kCyclesPerStage + (c.flushes ? kCyclesPerFlush : 0);
   const double block = kCyclesPerBlock + kCyclesPerStoredSum * GradientSm90Config::kConsumers * 64 * c.strips * c.columns;
   const double sum_bytes = 4.0 * form.groups * form.columns * form.taps() * form.channels;
   for (int waves = 0; waves <= 4; ++waves) {
     const i64 splits = std::clamp<i64>(waves * gpu.multiprocessors / t.tiles, 1, t.boxes);
     const i64 boxes = ceil_div(t.boxes, splits);
     if (!c.flushes && gradient_needs_flushes(p, boxes * t.pixels())) continue;
-    const double joining = splits == 1 ? 0 : kJoinCycles + static_cast<double>(splits) * sum_bytes / kMemoryBytesPerCycle;
+    const double joining = splits == 1 ? 0 : kLaunchCycles + static_cast<double>(splits) * sum_bytes / kMemoryBytesPerCycle;
     const double cycles = static_cast<double>(ceil_div(t.tiles * splits, gpu.multiprocessors)) *
                               (block + static_cast<double>(boxes) * stage) +
                           joining;
@@ -91,18 +97,9 @@ void estimate(GradientTiling& t, const ConvProblem& p, const ConvForm& form, con
   }
 }
 
-}  // namespace
-
-TapSharing::TapSharing(const ConvAxis& axis, int taps, int box)
-    : period(axis.stride / std::gcd(axis.stride, axis.dilation)),
-      step(axis.dilation / std::gcd(axis.stride, axis.dilation)) {
-  if (step > box) period = taps;  // Their pixels would not even overlap.
-  patches = lesser(period, taps);
-  extent = box + shift(taps - 1);
-}
-
-GradientTiling choose_gradient_tiling(const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu) {
-  const std::vector<std::array<int, 3>> boxes = candidate_boxes(form);
+GradientTiling search(const ConvProblem& p, const ConvForm& form, bool channels_first, const GpuInfo& gpu) {
+  const DType dtype = channels_first ? p.dtype() : gradient_operand_type(p);
+  const auto boxes = candidate_boxes(form, 32 / static_cast<int>(size_of(dtype)), channels_first);
   const int panel = form.channels <= 32 ? 32 : 64;
   GradientTiling best;
   // Flushing halves the tile, so it is for sums that cannot be cut short enough.
@@ -112,13 +109,14 @@ GradientTiling choose_gradient_tiling(const ConvProblem& p, const ConvForm& form
       if (columns < 64 && form.columns > columns) continue;
       for (int strips = 1; strips * columns / 2 * (flushes ? 2 : 1) <= kMaxSums; ++strips) {
         for (const bool taps_first : {true, false}) {
-          GradientTiling tile{.config = {panel, strips, columns, gradient_planes(p), flushes}};
+          GradientTiling tile{.config = {panel, strips, columns, channels_first ? 1 : gradient_planes(p), flushes, 0}, .dtype = dtype};
           const int strip_panels = GradientSm90Config::kConsumers * 64 / panel;
           shape_tile(tile, form, strips * strip_panels, taps_first);
           if (tile.channel_panels * tile.taps[0] * tile.taps[1] * tile.taps[2] <= (strips - 1) * strip_panels) continue;
           for (const auto& box : boxes) {
             GradientTiling t = tile;
             t.box = box;
+            if (channels_first) t.config.line_bytes = box[2] * t.element_bytes();
             estimate(t, p, form, gpu);
             if (t.cycles < best.cycles) best = t;
           }
@@ -127,6 +125,38 @@ GradientTiling choose_gradient_tiling(const ConvProblem& p, const ConvForm& form
     }
   }
   return best;
+}
+
+}  // namespace
+
+TapSharing::TapSharing(const ConvAxis& axis, int taps, int box)
+    : period(axis.stride / std::gcd(axis.stride, axis.dilation)),
+      step(axis.dilation / std::gcd(axis.stride, axis.dilation)),
+ spacing(axis.stride) {
+  if (step > box) period = taps;  // Their pixels would not even overlap.
+  patches = lesser(period, taps);
+  extent = box + shift(taps - 1);
+}
+
+TapSharing TapSharing::contiguous(const ConvAxis& axis, int taps, int box, int aligned) {
+  TapSharing sharing;
+  sharing.step = axis.dilation;
+  const i64 needed = i64{box - 1} * axis.stride + i64{taps - 1} * axis.dilation + aligned;
+  // An odd number of 16 bytes spreads eight channels over the banks.
+  sharing.extent = static_cast<int>(ceil_div(lesser(needed, kMaxBox), aligned) | 1) * aligned;
+  return sharing;
+}
+
+GradientTiling choose_gradient_tiling(const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu) {
+  const GradientTiling last = search(p, form, false, gpu);
+  const auto has_lines = [](const TensorDesc& t) {
+    return t.shape[ConvProblem::kWidth] > 1 && runs_aligned(t, ConvProblem::kWidth, 16) && has_ordinary_strides(t);
+  };
+  const bool folded = form.channels != form.merged * p.in_channels();
+  if (folded || gradient_planes(p) == 3 || !has_lines(p.x) || !has_lines(p.y)) return last;
+  const GradientTiling first = search(p, form, true, gpu);
+  const double copying = 2 * kLaunchCycles + gradient_copy_bytes(p, form) / kMemoryBytesPerCycle;
+  return first.cycles < last.cycles + copying ? first : last;
 }
 
 }  // namespace fusium::cuda::sm90

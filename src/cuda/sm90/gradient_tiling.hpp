@@ -13,6 +13,8 @@ namespace fusium::cuda::sm90 {
 struct TapSharing {
   TapSharing() = default;
   TapSharing(const ConvAxis& axis, int taps, int box);
+  /// Along contiguous pixels, one patch has them all, from a multiple of `aligned` on.
+  static TapSharing contiguous(const ConvAxis& axis, int taps, int box, int aligned);
 
   /// How many of its patch's pixels come before the first that a tap reads. The patch is number tap % period.
   [[nodiscard]] int shift(int tap) const { return tap / period * step; }
@@ -21,13 +23,15 @@ struct TapSharing {
   int step = 0;
   int patches = 1;
   int extent = 1;  ///< Of a patch.
+  int spacing = 1;  ///< The inputs from one of its pixels to the next.
 };
 
 struct GradientTiling {
   GradientSm90Config config{};
+  DType dtype = DType::bf16;  ///< The operands'.
   int channel_panels = 1;  ///< In a tile.
   std::array<int, 3> taps{};
-  std::array<int, 3> box{};  ///< Its width is a multiple of 8, and its volume of 32.
+  std::array<int, 3> box{};  ///< It has an even number of steps, and each half of one lies in a line.
   std::array<TapSharing, 3> sharing{};
   int stages = 0;
   int splits = 1;
@@ -36,14 +40,16 @@ struct GradientTiling {
   double cycles = std::numeric_limits<double>::infinity();
 
   [[nodiscard]] int pixels() const { return box[0] * box[1] * box[2]; }
+  [[nodiscard]] int element_bytes() const { return static_cast<int>(size_of(dtype)); }
+  [[nodiscard]] int steps() const { return pixels() * element_bytes() / 32; }
   [[nodiscard]] int patches() const {
     return channel_panels * sharing[0].patches * sharing[1].patches * sharing[2].patches;
   }
   [[nodiscard]] int patch_bytes() const {
-    return sharing[0].extent * sharing[1].extent * sharing[2].extent * config.panel * 2;
+    return sharing[0].extent * sharing[1].extent * sharing[2].extent * config.panel * element_bytes();
   }
   [[nodiscard]] int patch_pitch() const { return round_up(patch_bytes(), kTileAlignment); }
-  [[nodiscard]] int dy_bytes() const { return pixels() * config.columns * 2; }
+  [[nodiscard]] int dy_bytes() const { return pixels() * config.columns * element_bytes(); }
   [[nodiscard]] int plane_bytes() const { return patches() * patch_pitch() + dy_bytes(); }
   [[nodiscard]] int arriving_bytes() const { return config.planes * (patches() * patch_bytes() + dy_bytes()); }
 };

@@ -13,21 +13,23 @@ using enum ConvProblem::Dimension;
 
 /// A load takes `channels` of `extents` pixels, which lie `steps` apart.
 TensorMapShape box_map(const TensorDesc& t, int channels, const std::array<int, 3>& extents,
-                       const std::array<int, 3>& steps) {
+                       const std::array<int, 3>& steps, bool channels_first, int swizzle_bytes) {
   const auto side = [&](int d, int extent, int step) {
     return TensorMapShape::Axis{.size = t.shape[d], .stride = t.strides[d], .box = (extent - 1) * step + 1, .step = step};
   };
+  const TensorMapShape::Axis channel = side(kChannel, channels, 1);
+  const TensorMapShape::Axis width = side(kWidth, extents[2], steps[2]);
   return {t.dtype,
-          {side(kChannel, channels, 1), side(kWidth, extents[2], steps[2]), side(kHeight, extents[1], steps[1]),
+          {channels_first ? width : channel, channels_first ? channel : width, side(kHeight, extents[1], steps[1]),
            side(kDepth, extents[0], steps[0]), side(kBatch, 1, 1)},
-          2 * channels};
+          swizzle_bytes, t.dtype == DType::f32};
 }
 
 /// Lists a stage's patches, and where in them each panel and each step begins.
-void lay_out_stage(const GradientTiling& t, GradientSm90Params& params) {
-  const int row_bytes = 2 * t.config.panel;
-  const std::array pitch{t.sharing[1].extent * t.sharing[2].extent * row_bytes, t.sharing[2].extent * row_bytes,
-                         row_bytes};
+void lay_out_stage(const GradientTiling& t, int width_stride, GradientSm90Params& params) {
+  const int row_bytes = t.element_bytes() * t.config.panel;
+  std::array pitch{t.sharing[1].extent * t.sharing[2].extent * row_bytes, t.sharing[2].extent * row_bytes,
+                   t.config.channels_first() ? t.element_bytes() : row_bytes};
   const int count = t.channel_panels * t.taps[0] * t.taps[1] * t.taps[2];
   for (int index = 0; index < count; ++index) {
     GradientPanel& panel = params.panels[index];
@@ -47,14 +49,17 @@ void lay_out_stage(const GradientTiling& t, GradientSm90Params& params) {
   std::fill(params.panels + count, std::end(params.panels),
             GradientPanel{.offset = params.panels[count - 1].offset, .channel = -1, .tap = {}});
 
+  if (t.config.channels_first()) pitch[2] *= width_stride;
+  const int step_pixels = t.pixels() / t.steps();
   const auto offset_of = [&](int pixel) {
     int offset = 0;
     for (int axis = 2; axis >= 0; --axis) offset += Divisor(t.box[axis]).take(pixel) * pitch[axis];
     return offset;
   };
-  params.steps = t.pixels() / 16;
-  for (int step = 0; step < params.steps; ++step) params.step_offsets[step] = offset_of(16 * step);
-  params.half_step_bytes = offset_of(8);
+  params.steps = t.steps();
+  for (int step = 0; step < params.steps; ++step) params.step_offsets[step] = offset_of(step_pixels * step);
+  params.half_step_bytes = offset_of(step_pixels / 2);
+  params.channel_bytes = t.sharing[2].extent * t.element_bytes();
   params.patch_count = t.patches();
   params.dy_offset = t.patches() * t.patch_pitch();
   params.plane_bytes = t.plane_bytes();
@@ -78,10 +83,10 @@ Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu) {
   const GradientTiling t = choose_gradient_tiling(p, form, gpu);
   const GradientSm90Config& c = t.config;
   Program program;
-  const GradientFrame frame(p, form, t.splits, program);
+  const GradientFrame frame(p, form, t.splits, program, c.channels_first());
 
   GradientSm90Params params{};
-  lay_out_stage(t, params);
+  lay_out_stage(t, form.axes[2].stride, params);
   params.x_pitch = frame.x.group_pitch;
   params.dy_pitch = frame.dy.group_pitch;
   params.batch = form.batch;
@@ -100,21 +105,23 @@ Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu) {
     params.box[axis] = t.box[axis];
     params.boxes[axis] = ceil_div(a.out, t.box[axis]);
     extents[axis] = t.sharing[axis].extent;
-    strides[axis] = a.stride;
+    strides[axis] = t.sharing[axis].spacing;
   }
 
-  const DType type = gradient_operand_type(p);
+  const bool first = c.channels_first();
+  const TensorMapShape x_map = box_map(frame.x.desc, c.panel, extents, strides, first, first ? 0 : 2 * c.panel);
+  const TensorMapShape dy_map =
+      box_map(frame.dy.desc, c.column_panel(), t.box, {1, 1, 1}, first, first ? c.line_bytes : 2 * c.column_panel());
   program.add({.name = "weight_gradient_sm90",
                .type = fmt::format("WeightGradientSm90<{}, {}, GradientSm90Config{{.panel = {}, .strips = {}, "
-                                   ".columns = {}, .planes = {}, .flushes = {}}}>",
-                                   to_string(type), to_string(frame.target_type()), c.panel, c.strips, c.columns,
-                                   c.planes, c.flushes),
-               .wgmma = {{type, c.columns}}},
+                                   ".columns = {}, .planes = {}, .flushes = {}, .line_bytes = {}}}>",
+                                   to_string(t.dtype), to_string(frame.target_type()), c.panel, c.strips, c.columns,
+                                   c.planes, c.flushes, c.line_bytes),
+               .wgmma = {{t.dtype, c.columns}}},
               {.blocks = static_cast<int>(t.tiles * t.splits),
                .threads = 128 * (1 + GradientSm90Config::kConsumers),
                .shared_bytes = t.stages * c.planes * t.plane_bytes() + GradientSm90Config::kBarrierBytes},
-              [params, frame, x_map = box_map(frame.x.desc, c.panel, extents, strides),
-               dy_map = box_map(frame.dy.desc, c.column_panel(), t.box, {1, 1, 1})](const Arguments& arguments) {
+              [params, frame, x_map, dy_map](const Arguments& arguments) {
                 GradientSm90Params bound = params;
                 bound.x = x_map.at(frame.x.address(arguments));
                 bound.dy = dy_map.at(frame.dy.address(arguments));
