@@ -16,6 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
 
+template <Words32 kKind>
 class FewRows {
  public:
   FewRows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch)
@@ -26,6 +27,8 @@ class FewRows {
       const SdpaTask own = task_.of_head(head);
       RowCursor cursor(p_, own);
       load_queries(run_, cursor, task_.rows, queries(head).start);
+      if constexpr (kKind == Words32::pairs)
+        pair_columns(queries(head).start, queries(head).pitch, task_.rows, p_.head_dim);
       reach_.add(describe_rows(run_, own, 0, task_.rows, scratch_.facts + head * task_.rows));
     }
     start();
@@ -35,13 +38,11 @@ class FewRows {
     const auto first_run = [&](int key) {
       return reach_.first_run({key, share.end}, most, run_.summaries.granule_log2);
     };
+    first_block_ = first_run(share.begin);
     int blocks = 0;
-    for (Range block = first_run(share.begin); !block.empty();) {
+    for (Range block = first_block_; !block.empty();) {
       const Range next = first_run(block.end);
-      const int slice = ceil_div(next.end - next.begin, task_.kv_heads);
-      for (int head = 0; head < task_.kv_heads; ++head)
-        attend(head, block,
-               next.empty() ? next : next.within({next.begin + head * slice, next.begin + (head + 1) * slice}));
+      for (int head = 0; head < task_.kv_heads; ++head) attend(head, block, next);
       if (++blocks % kBlocksInSum == 0) set_aside(blocks == kBlocksInSum);
       block = next;
     }
@@ -57,13 +58,16 @@ class FewRows {
  private:
   /// Blocks are summed one after another. Starting again after this many keeps a sum within f32's accuracy.
   static constexpr int kBlocksInSum = 256;
+  /// In a block of several heads, which has to fit L2 with the next.
   static constexpr int kKeysOfManyHeads = 96;
 
   [[nodiscard]] float* sums(int row) const { return scratch_.o + i64{row} * run_.blocking.v_pitch; }
   [[nodiscard]] FewRowsMatrix queries(int head) const {
     const i64 pitch = run_.blocking.qk_pitch;
-    return {
-        .start = scratch_.q + head * task_.rows * pitch, .pitch = pitch, .rows = task_.rows, .columns = p_.head_dim};
+    return {.start = scratch_.q + head * task_.rows * pitch,
+            .pitch = pitch,
+            .rows = task_.rows,
+            .columns = p_.head_dim / kPerWord<kKind>};
   }
   [[nodiscard]] FewRowsMatrix outputs(int head) const {
     return {.start = sums(head * task_.rows), .pitch = run_.blocking.v_pitch, .rows = task_.rows, .columns = p_.v_dim};
@@ -94,25 +98,47 @@ class FewRows {
   /// Calls body(row_at), for which row_at(i) is the block's row i: where it lies, or else its conversion.
   template <class Body>
   HWY_INLINE void with_rows(const CacheReader& cache, Range keys, const Body& body) const {
-    if (cache.readable_in_place()) {
-      const std::byte* rows[kMaxBlockKeys];
+    const std::byte* rows[kMaxBlockKeys];
+    const auto in_place = [&]<class T>(T) FUSIUM_LAMBDA {
       cache.locate_rows(keys, rows);
-      return with_element_type(p_.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
-        body([&rows](i64 i) FUSIUM_LAMBDA { return reinterpret_cast<const T*>(rows[i]); });
-      });
+      body([&rows](i64 i) FUSIUM_LAMBDA { return reinterpret_cast<const T*>(rows[i]); });
+    };
+    if constexpr (kKind == Words32::pairs) {
+      in_place(float{});
+    } else if (cache.readable_in_place()) {
+      with_element_type(p_.dtype, in_place);
+    } else {
+      const i64 pitch = greater(run_.blocking.qk_pitch, run_.blocking.v_pitch);
+      cache.convert(keys, scratch_.k, pitch);
+      body([start = scratch_.k, pitch](i64 i) FUSIUM_LAMBDA { return start + i * pitch; });
     }
-    const i64 pitch = greater(run_.blocking.qk_pitch, run_.blocking.v_pitch);
-    cache.convert(keys, scratch_.k, pitch);
-    body([start = scratch_.k, pitch](i64 i) FUSIUM_LAMBDA { return start + i * pitch; });
   }
 
-  /// One head against a block of keys. Meanwhile it fetches the keys `ahead`, for all of the task's heads.
-  void attend(int head, Range block, Range ahead) const {
+  /// Several heads share the fetching of a block: each takes some of its keys, for all of them.
+  void fetch_share(const KvTensor& tensor, int head, Range block) {
+    const int size = ceil_div(greater(block.end - block.begin, 0), task_.kv_heads);
+    fetcher_.assign(reader(tensor, 0), block.within({block.begin + head * size, block.begin + (head + 1) * size}),
+                    task_.kv_heads);
+  }
+
+  void fetch_beside_scores(int head, Range block, Range next) {
+    if (task_.kv_heads > 1 || p_.v_in_k) return fetch_share(run_.k, head, next);
+    fetcher_.assign(reader(run_.v, 0), block);
+  }
+
+  /// After a task's last block, its thread is likely to go on to the next KV head.
+  void fetch_beside_values(int head, Range next) {
+    if (p_.v_in_k) return;
+    if (task_.kv_heads > 1) return fetch_share(run_.v, head, next);
+    const bool moves_on = next.empty() && task_.splits == 1 && task_.kv_head + 1 < p_.kv_heads;
+    fetcher_.assign(reader(run_.k, moves_on ? 1 : 0), moves_on ? first_block_ : next);
+  }
+
+  void attend(int head, Range block, Range next) {
     const int count = block.end - block.begin;
-    BlockFetcher fetcher;
-    fetcher.assign(reader(run_.k, 0), ahead, task_.kv_heads);
+    fetch_beside_scores(head, block, next);
     with_rows(reader(run_.k, head), block, [&](const auto& key_at) FUSIUM_LAMBDA {
-      multiply_keys(queries(head), key_at, count, scratch_.scores, fetcher);
+      multiply_keys<kKind>(queries(head), key_at, count, scratch_.scores, fetcher_);
     });
 
     const ScoreChanges changes(run_, reach_, block);
@@ -123,9 +149,19 @@ class FewRows {
       weigh(row, scores, count);
     }
 
-    if (!p_.v_in_k) fetcher.assign(reader(run_.v, 0), ahead, task_.kv_heads);
+    fetch_beside_values(head, next);
     with_rows(reader(run_.v, head), block, [&](const auto& value_at) FUSIUM_LAMBDA {
-      multiply_values(scratch_.scores, value_at, count, outputs(head), fetcher);
+      if constexpr (kKind == Words32::pairs) {
+        static constexpr u16 kZeros[SdpaProblem::kMaxHeadSize] = {};
+        const auto pair_at = [value_at, count](i64 i) FUSIUM_LAMBDA {
+          const auto row = [&](i64 key) FUSIUM_LAMBDA { return reinterpret_cast<const u16*>(value_at(key)); };
+          return RowPair{.first = row(2 * i), .second = 2 * i + 1 < count ? row(2 * i + 1) : kZeros};
+        };
+        pair_columns(scratch_.scores, kScorePitch, task_.rows, count);
+        multiply_values<kKind>(scratch_.scores, pair_at, ceil_div(count, 2), outputs(head), fetcher_);
+      } else {
+        multiply_values<kKind>(scratch_.scores, value_at, count, outputs(head), fetcher_);
+      }
     });
   }
 
@@ -171,10 +207,16 @@ class FewRows {
   const SdpaScratch scratch_;
   const int all_rows_;
   Reach reach_;
+  Range first_block_{};
+  BlockFetcher fetcher_;
 };
 
 inline void attend_few_rows(const SdpaRun& run, const SdpaTask& task, const SdpaScratch& scratch, float* parts) {
-  FewRows(run, task, scratch).run(parts);
+  const auto in_pairs = [&](const KvTensor& tensor) {
+    return tensor.values.kind == Kind::bf16 && tensor.values.strides.column == 1 && tensor.columns % (2 * kLanes) == 0;
+  };
+  if (in_pairs(run.k) && in_pairs(run.v)) return FewRows<kBf16Words>(run, task, scratch).run(parts);
+  FewRows<Words32::floats>(run, task, scratch).run(parts);
 }
 
 }  // namespace fusium::cpu::HWY_NAMESPACE
