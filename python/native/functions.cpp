@@ -67,7 +67,8 @@ nb::object post_op(nb::handle host, const PostSpec::value_type& spec, nb::handle
   if (!dy.is_none()) call.input("dy", dy);
   call.output(out);
   return call.run([&](Graph& graph, std::span<const Tensor> in) -> std::vector<Tensor> {
-    if (other.is_none()) return {dy.is_none() ? graph.unary(op, in[0], a, b) : graph.unary_backward(op, in[1], in[0], a, b)};
+    if (other.is_none())
+      return {dy.is_none() ? graph.unary(op, in[0], a, b) : graph.unary_backward(op, in[1], in[0], a, b)};
     if (dy.is_none()) return {graph.binary(op, in[0], in[1], a.value_or(1))};
     const BinaryGradients gradients = graph.binary_backward(op, in[2], in[0], in[1], a.value_or(1));
     return {of_other ? gradients.other : gradients.x};

@@ -16,9 +16,8 @@
 
 namespace fusium {
 
-using Problem =
-    std::variant<SdpaProblem, ConvProblem, ElementwiseProblem, StoreProblem, CalibrateProblem, MergeProblem,
- WeightGradientProblem>;
+using Problem = std::variant<SdpaProblem, ConvProblem, ElementwiseProblem, StoreProblem, CalibrateProblem, MergeProblem,
+                             WeightGradientProblem>;
 
 constexpr std::size_t kWorkspaceAlignment = 256;
 constexpr std::size_t kMaxOperands = ConvProblem::kFirstOther + 1 + kMaxPostOps;

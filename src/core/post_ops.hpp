@@ -25,9 +25,9 @@ struct PostStep {
   PostKind kind;
   double a = 0;
   double b = 0;
-  bool reversed = false;      ///< A binary step computes (a * other) OP x instead.
-  TensorDesc other{};         ///< A binary step's operand, broadcast to the shape of the problem's output.
-  bool reads_output = false;  ///< Whether the operand is the output, which therefore cannot hold partial sums.
+  bool reversed = false;            ///< A binary step computes (a * other) OP x instead.
+  TensorDesc other{};               ///< A binary step's operand, broadcast to the shape of the problem's output.
+  bool reads_output = false;        ///< Whether the operand is the output, which therefore cannot hold partial sums.
   PostForm form = PostForm::value;  ///< Only values are ever `reversed`.
 };
 

@@ -121,7 +121,9 @@ void Epilogue::finish(const Walk& walk, const Extents& position, const Strip& st
     // Adding minus zero changes no value.
     const Matrix other = binary ? operand_of(i) : Matrix{{zero.data(), held.start.dtype}, 0, 0};
     const double alpha = binary ? post_[i].a : -1;
-    if (post_[i].kind == PostKind::add && post_[i].form == PostForm::value && i + 1 < post_.size() && !is_binary(post_[i + 1].kind)) ++i;
+    if (post_[i].kind == PostKind::add && post_[i].form == PostForm::value && i + 1 < post_.size() &&
+        !is_binary(post_[i + 1].kind))
+      ++i;
     const bool finishes = i + 1 == post_.size() && suits_passes(y) && strip.columns >= kernels_.lanes;
     kernels_.apply({.step = post_[i],
                     .rows = strip.rows,

@@ -92,7 +92,7 @@ class WeightGradientStep final : public Step {
  private:
   static constexpr std::size_t kPanelBytes = 16 << 10;
   static constexpr std::size_t kMostLines = 3 * kPanelBytes / 16;  ///< A vector has at least 16 bytes.
-  static constexpr i64 kWorthThreads = 200'000;  ///< Multiply-adds.
+  static constexpr i64 kWorthThreads = 200'000;                    ///< Multiply-adds.
 
   /// Taps that read neighbouring pixels of the patch, which the depthwise kernel takes together.
   struct TapLine {
@@ -111,9 +111,10 @@ class WeightGradientStep final : public Step {
     constexpr i64 kRows = 384;
     constexpr i64 kColumns = 128;
     constexpr i64 kMostBoxes = 1024;  // In one running sum, which keeps its rounding under f32's 3e-6.
-    tiles_ = {.shape = {p_.groups(), p_.out_channels(), p_.in_channels()},
-              .box = {depthwise_ ? even_piece(p_.groups(), 256, panel_) : 1,
-                      even_piece(p_.out_channels(), kColumns, panel_), even_piece(p_.in_channels(), kRows / p_.taps())}};
+    tiles_ = {
+        .shape = {p_.groups(), p_.out_channels(), p_.in_channels()},
+        .box = {depthwise_ ? even_piece(p_.groups(), 256, panel_) : 1, even_piece(p_.out_channels(), kColumns, panel_),
+                even_piece(p_.in_channels(), kRows / p_.taps())}};
     // With channels first, a vector of groups has nothing to share with the next.
     if (depthwise_ && p_.y.strides[kChannel] != 1) tiles_.box[kGroups] = panel_;
     const i64 wanted = threads_ == 1 ? 1 : ceil_div(8 * i64{threads_}, tiles_.count());
@@ -173,7 +174,8 @@ class WeightGradientStep final : public Step {
 
     if (!bias_) patch_.clear(box, patch, patch_elements_);
     if (!depthwise_)
-      stage_x(arguments, box, tile.origin[kGroups] * p_.in_channels() + tile.origin[kInputs], tile.size[kInputs], patch);
+      stage_x(arguments, box, tile.origin[kGroups] * p_.in_channels() + tile.origin[kInputs], tile.size[kInputs],
+              patch);
     const i64 first_output = tile.origin[kGroups] * p_.out_channels() + tile.origin[kOutputs];
     const i64 outputs = tile.size[depthwise_ ? kGroups : kOutputs];
     for (i64 output = 0; output < outputs; output += panel_, sums = sums + panel_sums_) {
@@ -211,10 +213,10 @@ class WeightGradientStep final : public Step {
   void write(const Arguments& arguments, const TileGrid::Box& tile, Elements sums) const {
     const Dims& strides = p_.weight.strides;
     const i64 lane_stride = strides[depthwise_ ? ConvProblem::kGroup : ConvProblem::kOut];
-    const Elements corner = Elements{arguments.operands[kWeight], p_.weight.dtype} +
-                            (tile.origin[kGroups] * strides[ConvProblem::kGroup] +
-                             tile.origin[kOutputs] * strides[ConvProblem::kOut] +
-                             tile.origin[kInputs] * strides[ConvProblem::kIn]);
+    const Elements corner =
+        Elements{arguments.operands[kWeight], p_.weight.dtype} +
+        (tile.origin[kGroups] * strides[ConvProblem::kGroup] + tile.origin[kOutputs] * strides[ConvProblem::kOut] +
+         tile.origin[kInputs] * strides[ConvProblem::kIn]);
     const i64 outputs = tile.size[depthwise_ ? kGroups : kOutputs];
     for (i64 output = 0; output < outputs; output += panel_, sums = sums + panel_sums_) {
       for (i64 tap = 0; tap < p_.taps(); ++tap) {

@@ -21,7 +21,8 @@ bool is_folded(const ConvForm& form) { return form.fold[0].value * form.fold[1].
 /// Appends a Gather of rows made of `sizes`, into target(arguments).
 template <class Target>
 void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& source, const std::array<int, 5>& sizes,
-                bool along_rows, Program& program, Target target, int bf16_planes = 0, ConvProblem::Operand input = ConvProblem::kX) {
+                bool along_rows, Program& program, Target target, int bf16_planes = 0,
+                ConvProblem::Operand input = ConvProblem::kX) {
   GatherParams params{.geometry = {}, .form = form, .x = tensor_ref(p.x), .weight = {}};
   std::ranges::copy(p.weight.strides, params.weight.strides);
   GatherGeometry& g = params.geometry;
@@ -33,17 +34,18 @@ void add_gather(const ConvProblem& p, const ConvForm& form, const std::string& s
   g.along_rows = along_rows;
   std::copy(sizes.begin() + 1, sizes.end(), g.sizes);
 
-  program.add({.name = "conv_gather", .type = fmt::format("Gather<{}, {}, {}>", to_string(p.dtype()), source, bf16_planes)},
-              {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value,
-               .threads = kGatherThreads,
-               .shared_bytes = (kGatherChunks + kGatherTableSize) * kChunkBytes},
-              [=](const Arguments& arguments) {
-                GatherParams bound = params;
-                bound.geometry.target = target(arguments);
-                bound.x.data = arguments.operands[input];
-                bound.weight.data = arguments.operands[ConvProblem::kWeight];
-                return bound;
-              });
+  program.add(
+      {.name = "conv_gather", .type = fmt::format("Gather<{}, {}, {}>", to_string(p.dtype()), source, bf16_planes)},
+      {.blocks = ceil_div(g.rows, kGatherChunks >> g.lanes_log2) * g.blocks_in_row.value,
+       .threads = kGatherThreads,
+       .shared_bytes = (kGatherChunks + kGatherTableSize) * kChunkBytes},
+      [=](const Arguments& arguments) {
+        GatherParams bound = params;
+        bound.geometry.target = target(arguments);
+        bound.x.data = arguments.operands[input];
+        bound.weight.data = arguments.operands[ConvProblem::kWeight];
+        return bound;
+      });
 }
 
 /// The stride from each tap to the next, if all three axes make one such run.
@@ -74,16 +76,19 @@ bool input_fits(const ConvProblem& p, const ConvForm& form) {
          (form.groups == 1 || form.channels == padded_channels(p, form));
 }
 
-FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, Program& program, int bf16_planes, ConvProblem::Operand operand)
+FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, Program& program, int bf16_planes,
+                     ConvProblem::Operand operand)
     : desc(p.x), group_pitch(form.channels), in_place_(in_place), operand_(operand) {
   if (in_place) return;
   group_pitch = padded_channels(p, form, bf16_planes);
   const auto& [depth, height, width] = form.axes;
-  desc = TensorDesc(bf16_planes > 0 ? DType::bf16 : p.dtype(), {i64{form.batch} * greater(bf16_planes, 1), depth.in, height.in, width.in, i64{form.groups} * group_pitch});
+  desc = TensorDesc(bf16_planes > 0 ? DType::bf16 : p.dtype(), {i64{form.batch} * greater(bf16_planes, 1), depth.in,
+                                                                height.in, width.in, i64{form.groups} * group_pitch});
   offset_ = program.reserve(desc.bytes());
-  add_gather(p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)),
-             {form.batch, depth.in, height.in, width.in, form.groups}, p.x.strides[ConvProblem::kChannel] != 1, program,
-             [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; }, bf16_planes, operand);
+  add_gather(
+      p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)),
+      {form.batch, depth.in, height.in, width.in, form.groups}, p.x.strides[ConvProblem::kChannel] != 1, program,
+      [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; }, bf16_planes, operand);
 }
 
 FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {
@@ -107,12 +112,14 @@ FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& prog
   desc = TensorDesc(p.dtype(), padded);
   const std::size_t bytes = desc.bytes();
   desc.shape = shape;
-  add_gather(p, form, fmt::format("WeightSource<{}, F32Math({}), {}>", to_string(p.dtype()), split ? fmt::underlying(math) : 0, even),
-             {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps},
-             strides[ConvProblem::kIn] != 1, program,
-             [](const Arguments& arguments) { return arguments.packed_weight; });
+  add_gather(
+      p, form,
+      fmt::format("WeightSource<{}, F32Math({}), {}>", to_string(p.dtype()), split ? fmt::underlying(math) : 0, even),
+      {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps},
+      strides[ConvProblem::kIn] != 1, program, [](const Arguments& arguments) { return arguments.packed_weight; });
 
-  std::string format = fmt::format("matrix {} {} {} {}", to_string(shape), math == F32Math::triple, p.transposed, form.inner_phases);
+  std::string format =
+      fmt::format("matrix {} {} {} {}", to_string(shape), math == F32Math::triple, p.transposed, form.inner_phases);
   for (int axis = 0; axis < 3 && !plain; ++axis)
     format += fmt::format(" {}/{}", p.axes[axis].stride, p.axes[axis].dilation);
   program.end_packing(p, std::move(format), bytes);

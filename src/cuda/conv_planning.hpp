@@ -30,7 +30,7 @@ class FormInput {
   /// Unless `in_place`, appends the copy to the program. That may cut f32 into planes of bf16, which follow each other
   /// along the batch. The problem's x describes `operand`.
   FormInput(const ConvProblem& problem, const ConvForm& form, bool in_place, Program& program, int bf16_planes = 0,
- ConvProblem::Operand operand = ConvProblem::kX);
+            ConvProblem::Operand operand = ConvProblem::kX);
 
   [[nodiscard]] std::byte* address(const Arguments& arguments) const {
     return in_place_ ? arguments.operands[operand_] : arguments.workspace + offset_;

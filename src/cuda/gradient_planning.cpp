@@ -14,7 +14,8 @@ struct Operand {
   }
 
   FormInput bring(bool as_it_is, Program& program) const {
-    return {problem, form, as_it_is || fits(), program, problem.dtype() == DType::f32 ? gradient_planes(problem) : 0, which};
+    return {problem, form, as_it_is || fits(), program, problem.dtype() == DType::f32 ? gradient_planes(problem) : 0,
+            which};
   }
 
   ConvProblem problem;
@@ -71,8 +72,7 @@ Refusal check_gradient(const ConvProblem& p) {
   return std::nullopt;
 }
 
-GradientFrame::GradientFrame(const ConvProblem& p, const ConvForm& form, int splits, Program& program,
- bool as_they_are)
+GradientFrame::GradientFrame(const ConvProblem& p, const ConvForm& form, int splits, Program& program, bool as_they_are)
     : x(Operand{p, form}.bring(as_they_are, program)),
       dy(dy_operand(p, form).bring(as_they_are, program)),
       splits_(splits),
@@ -84,7 +84,8 @@ GradientFrame::GradientFrame(const ConvProblem& p, const ConvForm& form, int spl
     desc = {target_type_, {form.groups, form.columns, depth.taps, height.taps, width.taps, form.channels}};
     sums_offset_ = program.reserve(splits * desc.bytes());
   }
-  target_ = {.data = nullptr, .split = desc.elements(), .strides = {}, .channels = form.channels, .columns = form.columns};
+  target_ = {
+      .data = nullptr, .split = desc.elements(), .strides = {}, .channels = form.channels, .columns = form.columns};
   std::ranges::copy(desc.strides, target_.strides);
 }
 

@@ -24,7 +24,7 @@ class GradientFrame {
  public:
   /// Begins the program with the copies that x and dy need, unless the product takes them `as_they_are`.
   GradientFrame(const ConvProblem& problem, const ConvForm& form, int splits, Program& program,
- bool as_they_are = false);
+                bool as_they_are = false);
 
   /// What the product writes.
   [[nodiscard]] DType target_type() const { return target_type_; }

@@ -92,7 +92,7 @@ PostChain TailOperands::chain() const {
                      .reversed = link.reversed,
                      .other = descs[2 + chain.size()],
                      .reads_output = accumulates,
- .form = link.form});
+                     .form = link.form});
   }
   return chain;
 }

@@ -27,7 +27,12 @@ std::vector<ConvCase> backward_cases() {
       cases.push_back(c);
     };
     add({.name = "many_rows", .batch = 300000, .in = 8, .out = 8, .values = Values::positive});
-    add({.name = "untouched_inputs", .in = 4, .out = 8, .size = {32, 32}, .kernel = 5, .options = {.stride = 3, .padding = 1}});
+    add({.name = "untouched_inputs",
+         .in = 4,
+         .out = 8,
+         .size = {32, 32},
+         .kernel = 5,
+         .options = {.stride = 3, .padding = 1}});
   }
   cases.push_back({.name = "wide_bf16", .batch = 70, .in = 520, .out = 1100, .dtype = DType::bf16});
   // With channels first, in lines that TMA can load.
@@ -54,8 +59,10 @@ struct BackwardGraph {
     inputs = {graph.input("dy", ConvGraph(c).outputs.back().desc()), graph.input("x", c.x()),
               graph.input("weight", c.weight())};
     output = (c.size.empty() ? graph.linear_backward(inputs[0], inputs[1], inputs[2], {.tf32 = c.options.tf32})
-                             : graph.conv_backward(inputs[0], inputs[1], inputs[2], c.options)).*which;
-    TensorDesc desc = which == &WeightedGradients::weight && c.weight_layout != Channels::repeated ? c.weight() : output.desc();
+                             : graph.conv_backward(inputs[0], inputs[1], inputs[2], c.options)).*
+             which;
+    TensorDesc desc =
+        which == &WeightedGradients::weight && c.weight_layout != Channels::repeated ? c.weight() : output.desc();
     if (f32_output) desc.dtype = DType::f32;
     graph.output(output, desc);
   }

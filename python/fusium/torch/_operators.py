@@ -1,4 +1,4 @@
-"""Linear layers and convolution as PyTorch operators, for autograd, torch.compile and tensors that need the dispatcher."""
+"""Linear layers and convolution as PyTorch operators, for autograd, torch.compile and the dispatcher."""
 
 from typing import Any
 

@@ -60,7 +60,7 @@ def gradient(
     return result
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001 (PyTorch passes it by name)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, other, *op = inputs
     ctx.op, ctx.shape = tuple(op), None if other is None else other.shape
     if needs_values([ctx.op]):

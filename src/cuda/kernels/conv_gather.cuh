@@ -120,8 +120,8 @@ class WeightSource {
     const auto& strides = p_.weight.strides;
     if constexpr (kEven) {
       const i64 offset = p_.form.weight_offset(strides, group_, target_, tap_, 0);
-      read_evenly(data + offset + channel * strides[5], strides[5], offset == kNoWeight ? 0 : p_.form.channels - channel,
-                  elements);
+      read_evenly(data + offset + channel * strides[5], strides[5],
+                  offset == kNoWeight ? 0 : p_.form.channels - channel, elements);
     } else {
       FUSIUM_UNROLL
       for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e) {

@@ -21,8 +21,8 @@ constexpr int kPlaneProducts = 6;
 /// Fewer planes take only the last of those products. Two, with three products, are more than TF32 promises.
 FUSIUM_DEVICE constexpr int first_plane_product(int planes) { return kPlaneProducts - planes * (planes + 1) / 2; }
 
-/// Two numbers as kPlanes pairs, the largest first. All parts have the number's sign. Unless kFinite, an infinity ends up
-/// in the last, which meets only the other factor's first, and so no zero that the factor itself is not.
+/// Two numbers as kPlanes pairs, the largest first. All parts have the number's sign. Unless kFinite, an infinity ends
+/// up in the last, which meets only the other factor's first, and so no zero that the factor itself is not.
 template <bool kFinite, int kPlanes>
 FUSIUM_DEVICE void split_planes(float even, float odd, u32 (&planes)[kPlanes]) {
   FUSIUM_UNROLL

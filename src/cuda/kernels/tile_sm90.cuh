@@ -45,7 +45,9 @@ struct SwizzledTile {
   }
 
   /// The descriptor of the `step`-th 16 rows, for a sum that runs down the columns. Only 16-bit types have this form.
-  FUSIUM_DEVICE u64 mn_major(int step, int first_panel = 0) const { return descriptor(step * 16 * kRowBytes + first_panel * kPanelSize); }
+  FUSIUM_DEVICE u64 mn_major(int step, int first_panel = 0) const {
+    return descriptor(step * 16 * kRowBytes + first_panel * kPanelSize);
+  }
 
  private:
   // In units of 16 bytes: bits 0-13 the start; 16-29 the distance between panels, which only mn_major uses.

@@ -128,7 +128,7 @@ struct GradientSm90Params {
   int dy_offset;
   int steps;  ///< Each is 32 bytes of the sum.
   int half_step_bytes;
-  int channel_bytes;  ///< With channels first, from one channel of a patch to the next.
+  int channel_bytes;                                ///< With channels first, from one channel of a patch to the next.
   int step_offsets[GradientSm90Config::kMaxSteps];  ///< In a patch.
   int patch_count;
   GradientPanel patches[GradientSm90Config::kMaxPanels];  ///< The first panel of each.

@@ -69,8 +69,8 @@ class WeightGradientSm90 {
   static FUSIUM_DEVICE void load(u32 target, Barrier done, const TensorMap& map, int channel, const int (&at)[3],
                                  int image) {
     const int width = C.channels_first() ? at[2] & -kAligned : at[2];
-    tma_load(target, done, map, C.channels_first() ? width : channel, C.channels_first() ? channel : width, at[1], at[0],
-             image);
+    tma_load(target, done, map, C.channels_first() ? width : channel, C.channels_first() ? channel : width, at[1],
+             at[0], image);
   }
 
   static FUSIUM_DEVICE void produce(const Params& p, Ring<> ring) {
@@ -97,16 +97,18 @@ class WeightGradientSm90 {
         FUSIUM_UNROLL
         for (int column = 0; column < C.columns; column += C.column_panel()) {
           load(start + p.dy_offset + column * p.steps * 32, ring.full(), p.dy,
-                   work.group * p.dy_pitch + work.column + column, first, image);
+               work.group * p.dy_pitch + work.column + column, first, image);
         }
       }
     }
   }
 
-  // In both of these, multiply() starts the products of two steps. The descriptors' lower halves are as in SwizzledTile.
+  // In both of these, multiply() starts the products of two steps. The descriptors' lower halves are as in
+  // SwizzledTile.
   class ChannelsLast {
    public:
-    FUSIUM_DEVICE ChannelsLast(const Params& p, const GradientPanel* panels, const Work&, int) : p_(p), panels_(panels) {}
+    FUSIUM_DEVICE ChannelsLast(const Params& p, const GradientPanel* panels, const Work&, int)
+        : p_(p), panels_(panels) {}
 
     FUSIUM_DEVICE void multiply(u32 x, u32 dy, int step, float* sums) const {
       const u32 dy_start = dy % 0x40000 / 16 + (p_.steps * kDyRowBytes << 16);
@@ -225,11 +227,11 @@ class WeightGradientSm90 {
         exists &= tap[axis] < p.axes[axis].taps;
       }
       if (!exists) continue;
-      store_gradient<Out, C.columns>(p.target, work.split, work.group, tap, work.channel + panel.channel + row % C.panel,
-                                     work.column, (C.flushes ? totals : sums) + strip * kStripSums);
+      store_gradient<Out, C.columns>(p.target, work.split, work.group, tap,
+                                     work.channel + panel.channel + row % C.panel, work.column,
+                                     (C.flushes ? totals : sums) + strip * kStripSums);
     }
   }
-
 };
 
 }  // namespace fusium::cuda

@@ -27,7 +27,9 @@ Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu) {
   GradientSm80Config c{.element_bytes = static_cast<int>(size_of(type)),
                        .panel = 16,
                        .rows = wide ? 64 : 128,
-                       .columns = form.columns <= 32 ? 32 : form.columns <= 64 || wide ? 64 : 128,
+                       .columns = form.columns <= 32           ? 32
+                                  : form.columns <= 64 || wide ? 64
+                                                               : 128,
                        .planes = gradient_planes(p),
                        .flushes = false};
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int kMaxBox = 256;                 // TMA's limit along an axis.
 constexpr int kMaxSums = 192;                // In a thread.
 constexpr double kLoadedBytesPerCycle = 46;  // From L2, for each multiprocessor.
-constexpr int kWastedBytesPerLine = 64;  // With channels first, the rest of its cache lines.
+constexpr int kWastedBytesPerLine = 64;      // With channels first, the rest of its cache lines.
 constexpr double kCyclesPerLoad = 40;
 constexpr double kCyclesPerStage = 60;
 constexpr double kCyclesPerFlush = 250;
@@ -60,7 +60,9 @@ void estimate(GradientTiling& t, const ConvProblem& p, const ConvForm& form, con
   i64 patch_pixels = 1;
   for (int axis = 0; axis < 3; ++axis) {
     const ConvAxis& a = form.axes[axis];
-    t.sharing[axis] = axis == 2 && c.channels_first() ? TapSharing::contiguous(a, t.taps[2], t.box[2], 16 / t.element_bytes()) : TapSharing(a, t.taps[axis], t.box[axis]);
+    t.sharing[axis] = axis == 2 && c.channels_first()
+                          ? TapSharing::contiguous(a, t.taps[2], t.box[2], 16 / t.element_bytes())
+                          : TapSharing(a, t.taps[axis], t.box[axis]);
     if (i64{t.sharing[axis].extent - 1} * t.sharing[axis].spacing >= kMaxBox) return;
     patch_pixels *= t.sharing[axis].extent;
     t.boxes *= ceil_div(a.out, t.box[axis]);
@@ -81,13 +83,15 @@ void estimate(GradientTiling& t, const ConvProblem& p, const ConvForm& form, con
   // With few stages, the two overlap less.
   const double stage = greater(multiplying, loading) + lesser(multiplying, loading) / (2 * t.stages * t.stages) +
                        kCyclesPerStage + (c.flushes ? kCyclesPerFlush : 0);
-  const double block = kCyclesPerBlock + kCyclesPerStoredSum * GradientSm90Config::kConsumers * 64 * c.strips * c.columns;
+  const double block =
+      kCyclesPerBlock + kCyclesPerStoredSum * GradientSm90Config::kConsumers * 64 * c.strips * c.columns;
   const double sum_bytes = 4.0 * form.groups * form.columns * form.taps() * form.channels;
   for (int waves = 0; waves <= 4; ++waves) {
     const i64 splits = std::clamp<i64>(waves * gpu.multiprocessors / t.tiles, 1, t.boxes);
     const i64 boxes = ceil_div(t.boxes, splits);
     if (!c.flushes && gradient_needs_flushes(p, boxes * t.pixels())) continue;
-    const double joining = splits == 1 ? 0 : kLaunchCycles + static_cast<double>(splits) * sum_bytes / kMemoryBytesPerCycle;
+    const double joining =
+        splits == 1 ? 0 : kLaunchCycles + static_cast<double>(splits) * sum_bytes / kMemoryBytesPerCycle;
     const double cycles = static_cast<double>(ceil_div(t.tiles * splits, gpu.multiprocessors)) *
                               (block + static_cast<double>(boxes) * stage) +
                           joining;
@@ -109,7 +113,8 @@ GradientTiling search(const ConvProblem& p, const ConvForm& form, bool channels_
       if (columns < 64 && form.columns > columns) continue;
       for (int strips = 1; strips * columns / 2 * (flushes ? 2 : 1) <= kMaxSums; ++strips) {
         for (const bool taps_first : {true, false}) {
-          GradientTiling tile{.config = {panel, strips, columns, channels_first ? 1 : gradient_planes(p), flushes, 0}, .dtype = dtype};
+          GradientTiling tile{.config = {panel, strips, columns, channels_first ? 1 : gradient_planes(p), flushes, 0},
+                              .dtype = dtype};
           const int strip_panels = GradientSm90Config::kConsumers * 64 / panel;
           shape_tile(tile, form, strips * strip_panels, taps_first);
           if (tile.channel_panels * tile.taps[0] * tile.taps[1] * tile.taps[2] <= (strips - 1) * strip_panels) continue;
@@ -132,7 +137,7 @@ GradientTiling search(const ConvProblem& p, const ConvForm& form, bool channels_
 TapSharing::TapSharing(const ConvAxis& axis, int taps, int box)
     : period(axis.stride / std::gcd(axis.stride, axis.dilation)),
       step(axis.dilation / std::gcd(axis.stride, axis.dilation)),
- spacing(axis.stride) {
+      spacing(axis.stride) {
   if (step > box) period = taps;  // Their pixels would not even overlap.
   patches = lesser(period, taps);
   extent = box + shift(taps - 1);

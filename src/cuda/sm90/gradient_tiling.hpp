@@ -22,14 +22,14 @@ struct TapSharing {
   int period = 1;
   int step = 0;
   int patches = 1;
-  int extent = 1;  ///< Of a patch.
+  int extent = 1;   ///< Of a patch.
   int spacing = 1;  ///< The inputs from one of its pixels to the next.
 };
 
 struct GradientTiling {
   GradientSm90Config config{};
   DType dtype = DType::bf16;  ///< The operands'.
-  int channel_panels = 1;  ///< In a tile.
+  int channel_panels = 1;     ///< In a tile.
   std::array<int, 3> taps{};
   std::array<int, 3> box{};  ///< It has an even number of steps, and each half of one lies in a line.
   std::array<TapSharing, 3> sharing{};

@@ -15,14 +15,16 @@ using enum ConvProblem::Dimension;
 TensorMapShape box_map(const TensorDesc& t, int channels, const std::array<int, 3>& extents,
                        const std::array<int, 3>& steps, bool channels_first, int swizzle_bytes) {
   const auto side = [&](int d, int extent, int step) {
-    return TensorMapShape::Axis{.size = t.shape[d], .stride = t.strides[d], .box = (extent - 1) * step + 1, .step = step};
+    return TensorMapShape::Axis{
+        .size = t.shape[d], .stride = t.strides[d], .box = (extent - 1) * step + 1, .step = step};
   };
   const TensorMapShape::Axis channel = side(kChannel, channels, 1);
   const TensorMapShape::Axis width = side(kWidth, extents[2], steps[2]);
   return {t.dtype,
           {channels_first ? width : channel, channels_first ? channel : width, side(kHeight, extents[1], steps[1]),
            side(kDepth, extents[0], steps[0]), side(kBatch, 1, 1)},
-          swizzle_bytes, t.dtype == DType::f32};
+          swizzle_bytes,
+          t.dtype == DType::f32};
 }
 
 /// Lists a stage's patches, and where in them each panel and each step begins.

@@ -41,13 +41,14 @@ class SumOverPixelsNode final : public Node {
     };
     std::array descs{arranged(x), arranged(dy)};
     const bool bias = inputs.size() == 1;
-    WeightGradientProblem problem{
-        .conv = bias ? WeightedGeometry{.groups = result.desc.shape[0]}.problem(permuted(result.desc, std::array{0, -1}))
-                     : geometry_.problem(result.desc),
-        .bias = bias};
+    WeightGradientProblem problem{.conv = bias ? WeightedGeometry{.groups = result.desc.shape[0]}.problem(
+                                                     permuted(result.desc, std::array{0, -1}))
+                                               : geometry_.problem(result.desc),
+                                  .bias = bias};
     place_operands(problem.conv, descs);
-    calls.push_back(
-        {.node = name, .problem = problem, .operands = {bias ? OperandRef() : x.locate(), dy.locate(), result.locate()}});
+    calls.push_back({.node = name,
+                     .problem = problem,
+                     .operands = {bias ? OperandRef() : x.locate(), dy.locate(), result.locate()}});
   }
 
  private:
@@ -92,9 +93,9 @@ GradientValues add_backward(GraphState& graph, const std::string& name, const Va
                         ? add_zeros(graph, name + ".x", dy, dense_like(x.desc))
                         : add_weighted(graph, name + ".x", {.x = dy, .weight = weight, .bias = nullptr, .post = {}},
                                        adjoint, dense_like(x.desc));
-  const Value& dweight = add_sum_over_pixels(graph, name + ".weight", forward.transposed ? adjoint : forward,
-                                             forward.transposed ? std::vector{&dy, &x} : std::vector{&x, &dy},
-                                             dense_like(weight.desc));
+  const Value& dweight =
+      add_sum_over_pixels(graph, name + ".weight", forward.transposed ? adjoint : forward,
+                          forward.transposed ? std::vector{&dy, &x} : std::vector{&x, &dy}, dense_like(weight.desc));
   const TensorDesc channels((bias != nullptr ? *bias : x).desc.dtype, {dy.desc.shape[forward.channel_axis()]});
   return {&dx, &dweight, &add_sum_over_pixels(graph, name + ".bias", forward, {&dy}, channels)};
 }
