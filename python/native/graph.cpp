@@ -71,7 +71,7 @@ Tensor add_weighted(Graph& graph, const Tensor& x, const Tensor& weight, const s
   if (!geometry) return graph.linear(x, weight, {.bias = bias, .post = ops, .tf32 = tf32, .name = name});
   ConvOptions options = conv_options(*geometry, tf32, name);
   options.bias = bias;
-  options.post = ops;
+  options.post = std::move(ops);
   return graph.conv(x, weight, options);
 }
 

@@ -18,7 +18,8 @@ constexpr std::array kGradients{&WeightedGradients::x, &WeightedGradients::weigh
 std::vector<ConvCase> backward_cases() {
   std::vector<ConvCase> cases = conv_cases();
   std::erase_if(cases, [](const ConvCase& c) {
-    return (c.values != Values::normal && c.values != Values::positive) || c.name.find("_tiles") != std::string::npos;
+    const bool large = c.name.find("_tiles") != std::string::npos || c.name.starts_with("linear_many_rows");
+    return large || (c.values != Values::normal && c.values != Values::positive);
   });
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     const auto add = [&](ConvCase c) {
@@ -136,9 +137,24 @@ INSTANTIATE_TEST_SUITE_P(Cases, ConvBackward, testing::ValuesIn(backward_cases()
 TEST(ConvBackwardKernels, CompileCleanly) {
   for (const ConvCase& c : backward_cases()) {
     const auto is_one_of = [&](auto... names) { return (c.name.starts_with(names) || ...); };
-    if (!is_one_of("dense_first_f", "dense_first_tf32", "depthwise_7", "wide_bf16")) continue;
+    if (!is_one_of("dense_first_f", "lines_strided", "depthwise_7", "wide_bf16")) continue;
     SCOPED_TRACE(c.name);
     for (const auto which : std::span(kGradients).last(2)) expect_clean_kernels(BackwardGraph(c, which).graph);
+  }
+}
+
+TEST(ConvBackwardKernels, EveryDerivativeCompilesCleanly) {
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    Graph graph;
+    const Tensor dy = graph.input("dy", {dtype, {64}});
+    Tensor x = graph.input("x", {dtype, {64}});
+    for (int index = 0; index < static_cast<int>(Op::accumulate); ++index) {
+      const auto op = static_cast<Op>(index);
+      x = op < Op::add ? graph.unary_backward(op, dy, x)
+                       : graph.binary_backward(op, dy, graph.binary_backward(op, dy, x, dy).x, dy).other;
+    }
+    graph.output(x);
+    expect_clean_kernels(graph);
   }
 }
 

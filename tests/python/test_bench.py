@@ -88,3 +88,10 @@ def test_bad_input_is_named(tmp_path, capsys, text, flags, message):
     path.write_text(text)
     assert main(["bench", str(path), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_backward_case_is_checked_and_timed(tmp_path):
+    results = tmp_path / "results.json"
+    flags = "--device", "cpu", "--only", "mlp-train", "convnext-dw7-train", "--peers", "--json", str(results)
+    assert main(["bench", str(WORKLOADS / "cpu.jsonl"), *flags]) == 0
+    assert results.read_text().count('"fusium"') == 2
