@@ -32,7 +32,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(fusium_objects OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 target_include_directories(fusium_objects PUBLIC include src)
 target_include_directories(fusium_objects SYSTEM PUBLIC ${FUSIUM_CUDA_INCLUDE} ${FUSIUM_NVRTC_INCLUDE})
-target_link_libraries(fusium_objects PUBLIC hwy::hwy fmt::fmt-header-only OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(fusium_objects PUBLIC hwy::hwy fmt::fmt OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Each instruction set costs a compilation of every kernel. These are AVX-512 with and without bf16, AVX2, NEON with
 # and without bf16, and the baselines.
 target_compile_definitions(fusium_objects PUBLIC
@@ -51,7 +51,7 @@ else()
   install(TARGETS fusium EXPORT fusium LIBRARY DESTINATION lib)
   install(DIRECTORY include/ DESTINATION include)
   install(EXPORT fusium NAMESPACE fusium:: FILE fusium-config.cmake DESTINATION lib/cmake/fusium)
-  fusium_install_highway(lib)
+  fusium_install_dependencies(lib)
 endif()
 
 if(FUSIUM_BUILD_EXAMPLES)

@@ -80,12 +80,14 @@ if(FUSIUM_BUILD_TESTS)
   endif()
 endif()
 
-# Where Highway is a shared library, what is installed takes a copy along.
-function(fusium_install_highway destination)
-  get_target_property(type hwy::hwy TYPE)
-  if(type STREQUAL SHARED_LIBRARY)
-    install(FILES $<TARGET_FILE:hwy::hwy> DESTINATION ${destination} RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>)
-  endif()
+# Where Highway or fmt is a shared library, what is installed takes a copy along.
+function(fusium_install_dependencies destination)
+  foreach(library hwy::hwy fmt::fmt)
+    get_target_property(type ${library} TYPE)
+    if(type STREQUAL SHARED_LIBRARY)
+      install(FILES $<TARGET_FILE:${library}> DESTINATION ${destination} RENAME $<TARGET_SONAME_FILE_NAME:${library}>)
+    endif()
+  endforeach()
 endfunction()
 
 # Of CUDA, the build needs only cuda.h and nvrtc.h: a toolkit's, or those in NVIDIA's wheels.

@@ -1,5 +1,8 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
-add_executable(fusium_tests ${sources})
+file(GLOB tests CONFIGURE_DEPENDS *.cpp)
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_executable(fusium_tests ${tests} ${support})
+# The tests' own code takes longer to optimize than to run.
+set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O1)
 target_include_directories(fusium_tests PRIVATE .)
 target_link_libraries(fusium_tests PRIVATE fusium_objects GTest::gtest_main)
 

@@ -18,7 +18,8 @@ constexpr std::array kGradients{&WeightedGradients::x, &WeightedGradients::weigh
 std::vector<ConvCase> backward_cases() {
   std::vector<ConvCase> cases = conv_cases();
   std::erase_if(cases, [](const ConvCase& c) {
-    return (c.values != Values::normal && c.values != Values::positive) || c.name.find("_tiles") != std::string::npos;
+    const bool large = c.name.find("_tiles") != std::string::npos || c.name.starts_with("linear_many_rows");
+    return large || (c.values != Values::normal && c.values != Values::positive);
   });
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     const auto add = [&](ConvCase c) {
@@ -27,9 +28,27 @@ std::vector<ConvCase> backward_cases() {
       cases.push_back(c);
     };
     add({.name = "many_rows", .batch = 300000, .in = 8, .out = 8, .values = Values::positive});
-    add({.name = "untouched_inputs", .in = 4, .out = 8, .size = {32, 32}, .kernel = 5, .options = {.stride = 3, .padding = 1}});
+    add({.name = "untouched_inputs",
+         .in = 4,
+         .out = 8,
+         .size = {32, 32},
+         .kernel = 5,
+         .options = {.stride = 3, .padding = 1}});
   }
   cases.push_back({.name = "wide_bf16", .batch = 70, .in = 520, .out = 1100, .dtype = DType::bf16});
+  // With channels first, in lines that TMA can load.
+  for (const bool tf32 : {true, false}) {
+    const auto add = [&](ConvCase c) {
+      c.name += tf32 ? "_tf32" : "_bf16";
+      c.dtype = tf32 ? DType::f32 : DType::bf16;
+      c.options.tf32 = tf32;
+      c.layout = c.weight_layout = c.out_layout = Channels::first;
+      cases.push_back(c);
+    };
+    add({.name = "lines_strided", .in = 72, .out = 136, .size = {5, 48}, .options = {.stride = 2, .padding = 1}});
+    add({.name = "lines_dilated", .in = 24, .size = {200}, .kernel = 7, .options = {.padding = 9, .dilation = 3}});
+    add({.name = "lines_volume", .in = 32, .out = 32, .size = {3, 5, 8}, .options = {.padding = 1, .groups = 2}});
+  }
   for (ConvCase& c : cases) c.post.clear();
   return cases;
 }
@@ -41,8 +60,10 @@ struct BackwardGraph {
     inputs = {graph.input("dy", ConvGraph(c).outputs.back().desc()), graph.input("x", c.x()),
               graph.input("weight", c.weight())};
     output = (c.size.empty() ? graph.linear_backward(inputs[0], inputs[1], inputs[2], {.tf32 = c.options.tf32})
-                             : graph.conv_backward(inputs[0], inputs[1], inputs[2], c.options)).*which;
-    TensorDesc desc = which == &WeightedGradients::weight && c.weight_layout != Channels::repeated ? c.weight() : output.desc();
+                             : graph.conv_backward(inputs[0], inputs[1], inputs[2], c.options)).*
+             which;
+    TensorDesc desc =
+        which == &WeightedGradients::weight && c.weight_layout != Channels::repeated ? c.weight() : output.desc();
     if (f32_output) desc.dtype = DType::f32;
     graph.output(output, desc);
   }
@@ -116,9 +137,24 @@ INSTANTIATE_TEST_SUITE_P(Cases, ConvBackward, testing::ValuesIn(backward_cases()
 TEST(ConvBackwardKernels, CompileCleanly) {
   for (const ConvCase& c : backward_cases()) {
     const auto is_one_of = [&](auto... names) { return (c.name.starts_with(names) || ...); };
-    if (!is_one_of("dense_first_f", "dense_first_tf32", "depthwise_7", "wide_bf16")) continue;
+    if (!is_one_of("dense_first_f", "lines_strided", "depthwise_7", "wide_bf16")) continue;
     SCOPED_TRACE(c.name);
     for (const auto which : std::span(kGradients).last(2)) expect_clean_kernels(BackwardGraph(c, which).graph);
+  }
+}
+
+TEST(ConvBackwardKernels, EveryDerivativeCompilesCleanly) {
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    Graph graph;
+    const Tensor dy = graph.input("dy", {dtype, {64}});
+    Tensor x = graph.input("x", {dtype, {64}});
+    for (int index = 0; index < static_cast<int>(Op::accumulate); ++index) {
+      const auto op = static_cast<Op>(index);
+      x = op < Op::add ? graph.unary_backward(op, dy, x)
+                       : graph.binary_backward(op, dy, graph.binary_backward(op, dy, x, dy).x, dy).other;
+    }
+    graph.output(x);
+    expect_clean_kernels(graph);
   }
 }
 
