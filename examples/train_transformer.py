@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import fusium.torch
 
 WORDS, WIDTH, HEADS, LENGTH, BATCH = 16, 64, 2, 32, 16
-TOLERANCE = 0.02
+TOLERANCE = 1e-3
 """How far apart the losses may be. Rounding errors grow as training goes on."""
 
 

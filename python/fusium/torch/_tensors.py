@@ -77,9 +77,9 @@ def sdpa(arrays: Arrays, nibbles: Nibbles, settings: Settings, return_lse: bool,
             torch.autograd.graph.increment_version(out)
         return (results[0], results[1]) if return_lse else results[0]
 
-    results = _dispatch_sdpa(arrays, nibbles, settings, count, out)
-    o = results[0] if out is None else out.copy_(results[0])
-    return (o, results[1]) if return_lse else o
+    o, *others = _dispatch_sdpa(arrays, nibbles, settings, count, out)
+    o = o if out is None else out.copy_(o)
+    return (o, others[0]) if return_lse else o
 
 
 def _dispatch_sdpa(arrays: Arrays, nibbles: Nibbles, settings: Settings, count: int, out: Any) -> Sequence[Any]:
