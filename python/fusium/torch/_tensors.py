@@ -54,7 +54,7 @@ def _differentiable(name: str, tensor: Any) -> Tensor:
 def _check(**tensors: Any) -> None:
     for name, tensor in tensors.items():
         if wants_gradient(_differentiable(name, tensor)):
-            raise Error(f"'{name}' needs a gradient, and Fusium has only the forward pass", "unsupported")
+            raise Error(f"'{name}' needs a gradient, and this function has no backward pass", "unsupported")
 
 
 def seed_tensor(q: Tensor, seed: Any) -> Any:
