@@ -1,6 +1,8 @@
 // Linear layers and convolution as functions on arrays.
 #include "bindings.hpp"
 #include "call.hpp"
+#include "core/fail.hpp"
+#include "core/tensor.hpp"
 
 namespace fusium::python {
 namespace {
@@ -60,6 +62,7 @@ nb::object post_op(nb::handle host, const PostSpec::value_type& spec, nb::handle
   const Op op = op_named(std::get<0>(spec));
   const std::optional<double> a = std::get<1>(spec);
   const std::optional<double> b = std::get<2>(spec);
+  if (b && !other.is_none()) invalid("{} is given 2 parameter(s); expected at most 1", to_string(op));
   Call call("post_op", host);
   call.option(std::tuple(op, a, b, other.is_none(), dy.is_none(), of_other));
   call.input("x", x);
@@ -69,6 +72,10 @@ nb::object post_op(nb::handle host, const PostSpec::value_type& spec, nb::handle
   return call.run([&](Graph& graph, std::span<const Tensor> in) -> std::vector<Tensor> {
     if (other.is_none())
       return {dy.is_none() ? graph.unary(op, in[0], a, b) : graph.unary_backward(op, in[1], in[0], a, b)};
+    if (const Dims& shape = in[0].desc().shape; broadcast_shapes(in[1].desc().shape, shape) != shape) {
+      invalid("the operand of {}, {}, does not broadcast to the result's shape {}", to_string(op),
+              to_string(in[1].desc().shape), to_string(shape));
+    }
     if (dy.is_none()) return {graph.binary(op, in[0], in[1], a.value_or(1))};
     const BinaryGradients gradients = graph.binary_backward(op, in[2], in[0], in[1], a.value_or(1));
     return {of_other ? gradients.other : gradients.x};

@@ -94,4 +94,4 @@ def test_a_backward_case_is_checked_and_timed(tmp_path):
     results = tmp_path / "results.json"
     flags = "--device", "cpu", "--only", "mlp-train", "convnext-dw7-train", "--peers", "--json", str(results)
     assert main(["bench", str(WORKLOADS / "cpu.jsonl"), *flags]) == 0
-    assert results.read_text().count('"fusium"') == 2
+    assert [list(case["microseconds"]) for case in json.loads(results.read_text())["cases"]] == [["fusium"]] * 2

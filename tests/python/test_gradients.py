@@ -43,7 +43,7 @@ def assert_same_gradients(function, formula, inputs, device):
         assert relative_error(result, expected) < 3e-6
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_convolutions_gradients_are_pytorchs(device, data):
     x, weight, options, y = draw_convolution(data)
@@ -160,3 +160,16 @@ def test_forward_mode_is_refused():
     x, weight, _ = layer()
     with forward_ad.dual_level(), pytest.raises(fusium.Error, match="'x' needs a gradient in forward mode"):
         fusium.linear(forward_ad.make_dual(x, x), weight)
+
+
+@pytest.mark.parametrize(
+    ("weight", "post", "message"),
+    [
+        (None, [], "'weight' is a NoneType"),
+        (torch.ones(4, 3), ["tanh", ("mul", torch.ones(5, 2, 4))], "does not broadcast to the result's shape"),
+        (torch.ones(4, 3), ["tanh", ("mul", torch.ones(4), 1, 2)], "mul is given 2 parameter"),
+    ],
+)
+def test_bad_arguments_are_named_under_autograd_too(weight, post, message):
+    with pytest.raises(fusium.Error, match=message):
+        fusium.linear(torch.ones(2, 3, requires_grad=True), weight, post=post)

@@ -134,6 +134,8 @@ def weighted(
         return result
 
     named = [("x", x), ("weight", array), ("bias", bias), ("out", out), *(("operand", t) for t in operands)]
-    given = [_differentiable(name, tensor) for name, tensor in named if tensor is not None or name == "operand"]
+    given = [
+        _differentiable(name, tensor) for name, tensor in named if tensor is not None or name not in ("bias", "out")
+    ]
     result = _operators.trace_weighted(x, array, bias, ops, operands, geometry, out, wants_gradient(*given))
     return result if out is None else out.copy_(result)
