@@ -36,67 +36,6 @@ Program plan_traded(const ConvProblem& p, const ConvPlanner& plan) {
   return program;
 }
 
-namespace {
-
-constexpr i64 kAlignedColumns = 8;
-
-/// Appends the part of a linear layer that has every `step`-th row from `first_row`, and `columns` from `first_column`.
-void add_part(const ConvProblem& p, i64 first_row, i64 step, i64 first_column, i64 columns, const ConvPlanner& plan,
-              Program& program) {
-  ConvProblem part = p;
-  std::array<i64, kMaxOperands> offsets{};
-  const auto move = [&](std::size_t operand, TensorDesc& desc, i64 elements) {
-    offsets[operand] = byte_offset_of(elements, desc.dtype);
-    desc.alignment = alignment_after(desc.alignment, offsets[operand]);
-  };
-  const auto cut = [&](std::size_t operand, TensorDesc& desc, bool has_columns) {
-    move(operand, desc, first_row * desc.strides[kWidth] + (has_columns ? first_column * desc.strides[kChannel] : 0));
-    desc.shape[kWidth] = ceil_div(desc.shape[kWidth] - first_row, step);
-    desc.strides[kWidth] *= step;
-    if (has_columns) desc.shape[kChannel] = columns;
-  };
-  cut(ConvProblem::kX, part.x, false);
-  cut(ConvProblem::kY, part.y, true);
-  for (std::size_t i = 0; i < part.post.size(); ++i) {
-    if (is_binary(part.post[i].kind)) cut(ConvProblem::kFirstOther + i, part.post[i].other, true);
-  }
-  move(ConvProblem::kWeight, part.weight, first_column * p.weight.strides[ConvProblem::kOut]);
-  part.weight.shape[ConvProblem::kOut] = columns;
-  part.axes[2].in = part.axes[2].out = static_cast<int>(part.y.shape[kWidth]);
-  part.constant = nullptr;
-
-  Program own = plan(part);
-  own.rebind([offsets](const Arguments&, Operands& operands) {
-    for (std::size_t i = 0; i < operands.size(); ++i) operands[i] += offsets[i];
-  });
-  program.workspace_size = std::max(program.workspace_size, own.workspace_size);
-  std::ranges::move(own.launches, std::back_inserter(program.launches));
-}
-
-}  // namespace
-
-bool should_realign_rows(const ConvProblem& p) {
-  const i64 rows = p.y.shape[kWidth];
-  const bool large = rows >= 2048 && p.out_channels() >= 4096 && p.y.elements() >= 1 << 27 && p.in_channels() <= 1536;
-  if (!large || !p.pointwise() || p.groups() > 1 || p.transposed || rows * p.out_channels() != p.y.elements())
-    return false;
-  // The parts read the weight where it lies, and the edges are written twice.
-  const bool in_place =
-      size_of(p.dtype()) == 2 && runs_aligned(p.weight, ConvProblem::kIn, 16) && has_ordinary_strides(p.weight);
-  return in_place && std::ranges::none_of(p.post, &PostStep::reads_output) && size_of(p.y.dtype) == 2 &&
-         p.y.alignment >= 16 && p.y.strides[kChannel] == 1 && p.y.strides[kWidth] % kAlignedColumns != 0;
-}
-
-Program plan_realigned(const ConvProblem& p, const ConvPlanner& plan) {
-  const i64 columns = (p.out_channels() / kAlignedColumns - 1) * kAlignedColumns;
-  Program program;
-  for (const i64 edge : {i64{0}, p.out_channels() - 2 * kAlignedColumns})
-    add_part(p, 0, 1, edge, 2 * kAlignedColumns, plan, program);
-  for (i64 row = 0; row < kAlignedColumns; ++row)
-    add_part(p, row, kAlignedColumns, -row * p.y.strides[kWidth] & (kAlignedColumns - 1), columns, plan, program);
-  return program;
-}
-
 int most_splits(const ConvProblem& p, int multiprocessors) {
   constexpr i64 kOutputsInTile = 128 * 256;
   constexpr i64 kFewestBytes = 512;  // Of a part's sum.

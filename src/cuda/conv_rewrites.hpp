@@ -14,13 +14,6 @@ using ConvPlanner = std::function<Program(const ConvProblem&)>;
 bool should_trade_operands(const ConvProblem& problem);
 Program plan_traded(const ConvProblem& problem, const ConvPlanner& plan);
 
-/// Whether a large linear layer's output has rows that start off the 16 bytes which TMA needs, as for an odd N, and a
-/// sum so short that storing them from registers would take a good part of the time.
-bool should_realign_rows(const ConvProblem& problem);
-/// Every eighth row is off by as much, so each such set is an aligned problem from a few columns in. Two narrow
-/// problems do the edges.
-Program plan_realigned(const ConvProblem& problem, const ConvPlanner& plan);
-
 /// The most parts that the sum over the channels can be cut into, a power of two. It is 1 unless the output is too
 /// small to occupy the GPU.
 int most_splits(const ConvProblem& problem, int multiprocessors);

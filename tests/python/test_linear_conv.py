@@ -182,15 +182,6 @@ def test_offsets_past_2_to_the_31_elements(engine, groups, layout):
     assert_accurate(y[-1], lambda a, b: functional.conv2d(a, b, padding=1, groups=groups) + a, x[-1], weight)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("columns", [50257, 50262])
-def test_a_large_output_with_odd_rows(columns):
-    shapes = (2701, 64), (columns, 64), (columns,), (2701, columns)
-    inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
-    y = fusium.linear(*inputs[:3], post=[("add", inputs[3])])
-    assert_accurate(y, lambda x, weight, bias, residual: functional.linear(x, weight, bias) + residual, *inputs)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [

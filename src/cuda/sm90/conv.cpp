@@ -224,8 +224,6 @@ Refusal check_strides(const ConvForm& form) {
 }
 
 Program plan(const ConvProblem& p, const GpuInfo& gpu) {
-  if (should_realign_rows(p))
-    return plan_realigned(p, [&](const ConvProblem& part) { return plan_product(part, gpu); });
   if (!should_trade_operands(p)) return plan_sum(p, gpu);
   return plan_traded(p, [&](const ConvProblem& traded) { return plan_sum(traded, gpu); });
 }
