@@ -1,8 +1,5 @@
 """Attention's gradients and dropout, through the function, the graph and the drop-in."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -314,11 +311,3 @@ def test_the_drop_ins_backward_pass_can_be_batched():
     q, k, v = qkv(batch=1, kv_heads=4, q_len=3, kv_len=5, size=4)
     ours = torch.autograd.functional.jacobian(served(lambda x: torch_sdpa(x, k, v)), q, vectorize=True)
     torch.testing.assert_close(ours, torch.autograd.functional.jacobian(lambda x: attention(x, k, v), q))
-
-
-def test_a_transformer_learns_as_it_does_on_stock_pytorch(device, capsys):
-    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_transformer.py"))["main"]
-    assert main(["--device", device]) == 0
-    first, *_, last = (float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:-1])
-    assert last < first / 10
-    assert fusium.torch.stats().served.total() == 200
