@@ -81,9 +81,10 @@ BackwardFrame::BackwardFrame(const SdpaBackwardProblem& p, const GpuInfo& gpu, P
   if (!p.d_sinks) return;
   program.add({.name = "sdpa_rows", .type = fmt::format("SdpaSinks<{}>", to_string(p.d_sinks->dtype))},
               {.blocks = p.forward.batch * p.forward.heads, .threads = 32}, [*this](const Arguments& arguments) {
-                return SdpaSinksParams{.common = common(arguments),
-                                       .lse = {arguments.operands[kLse], problem_.forward.lse.strides, Kind::f32},
-                                       .d_sinks = output_of(problem_.d_sinks, arguments.operands[Backward::kDSinks], 1)};
+                return SdpaSinksParams{
+                    .common = common(arguments),
+                    .lse = {arguments.operands[kLse], problem_.forward.lse.strides, Kind::f32},
+                    .d_sinks = output_of(problem_.d_sinks, arguments.operands[Backward::kDSinks], 1)};
               });
 }
 
@@ -183,7 +184,8 @@ SdpaGradientParams BackwardFrame::Side::bind(const Arguments& arguments) const {
                    .batch = p.forward.batch,
                    .rows = rows_},
           .order = order_,
-          .first = output_of(queries ? p.dq : p.dk, arguments.operands[queries ? Backward::kDQ : Backward::kDK], p.forward.head_dim),
+          .first = output_of(queries ? p.dq : p.dk, arguments.operands[queries ? Backward::kDQ : Backward::kDK],
+                             p.forward.head_dim),
           .second = output_of(p.dv, arguments.operands[Backward::kDV], p.forward.v_dim)};
 }
 

@@ -1,5 +1,5 @@
-// Each post-op's formula and derivative. The file has no guard and no namespace: it is included wherever a number type V has been
-// defined, which on the CPU is once for each instruction set.
+// Each post-op's formula and derivative. The file has no guard and no namespace: it is included wherever a number type
+// V has been defined, which on the CPU is once for each instruction set.
 //
 // V is made from a double, and has + - * and these functions:
 //   fma(a, b, c), divide(a, b), abs, sqrt, exp, expm1, log, log1p, tanh

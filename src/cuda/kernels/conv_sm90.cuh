@@ -230,8 +230,7 @@ class ConvSm90 {
     Ring<> slabs_;
     Barrier held_{};  ///< Frees the last stage of weights, which products may still be reading.
     u32 rows_[C.strips];
-    InputFragment<C.planes() == 2 ? C.math : F32Math::native>
-        fragments_[2][C.strips];  ///< TMA has rounded TF32.
+    InputFragment<C.planes() == 2 ? C.math : F32Math::native> fragments_[2][C.strips];  ///< TMA has rounded TF32.
     float sums_[kSums];
     float totals_[kSums];
   };

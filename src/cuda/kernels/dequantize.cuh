@@ -4,8 +4,8 @@
 #pragma once
 
 #include "cuda/kernels/elements.cuh"
-#include "cuda/kernels/sdpa_params.hpp"
 #include "cuda/kernels/head_tokens.cuh"
+#include "cuda/kernels/sdpa_params.hpp"
 
 namespace fusium::cuda {
 
@@ -14,7 +14,9 @@ template <class T>
 struct Pair {
   u32 bits;
 
-  FUSIUM_DEVICE Pair operator-(Pair other) const { return multiply_add(other, {kSame<T, f16> ? 0xbc00bc00 : 0xbf80bf80}, *this); }
+  FUSIUM_DEVICE Pair operator-(Pair other) const {
+    return multiply_add(other, {kSame<T, f16> ? 0xbc00bc00 : 0xbf80bf80}, *this);
+  }
   FUSIUM_DEVICE Pair operator*(Pair other) const { return multiply_add(*this, other, {0x80008000}); }
 
  private:
@@ -91,11 +93,13 @@ class Dequantizer {
     /// Unless `wanted`, every element becomes 0.
     FUSIUM_DEVICE Pending load(TokenPlace place, int group, bool wanted) const {
       Pending pending;
-      load_global<bits_of(F.scales) / 8>(&pending.scale, reinterpret_cast<const void*>(scales_.at(place, group)), wanted);
+      load_global<bits_of(F.scales) / 8>(&pending.scale, reinterpret_cast<const void*>(scales_.at(place, group)),
+                                         wanted);
       if constexpr (F.has_zero_points) {
         const u64 address = zero_points_.at(place, group);
         pending.shift = kZeroBits == 4 ? address % 2 * 4 : 0;
-        load_global<ceil_div(kZeroBits, 8)>(&pending.zero, reinterpret_cast<const void*>(kZeroBits == 4 ? address / 2 : address), wanted);
+        load_global<ceil_div(kZeroBits, 8)>(
+            &pending.zero, reinterpret_cast<const void*>(kZeroBits == 4 ? address / 2 : address), wanted);
       }
       return pending;
     }
@@ -121,7 +125,8 @@ class Dequantizer {
     for (int i = 0; i < 2 * kInHalf; i += 2) {
       if constexpr (kPaired) {
         const int byte = i * kBits / 8;
-        result[i / 2] = paired(__byte_perm(word, word >> kBits, 0x400 + byte * 0x101), factors_of(i), factors_of(i + 1));
+        result[i / 2] =
+            paired(__byte_perm(word, word >> kBits, 0x400 + byte * 0x101), factors_of(i), factors_of(i + 1));
       } else if constexpr (kSame<T, f32>) {
         result[i] = __float_as_uint(element(word, i, factors_of(i)));
         result[i + 1] = __float_as_uint(element(word, i + 1, factors_of(i + 1)));

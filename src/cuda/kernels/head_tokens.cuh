@@ -21,7 +21,8 @@ class HeadTokens {
 
   FUSIUM_DEVICE u64 at(TokenPlace place, u32 column = 0) const {
     const auto times = [](u32 index, i64 stride) { return u64{index} * units(static_cast<u32>(stride)); };
-    return origin_ + times(place.row, strides_.row) + times(column, strides_.column) + (kPaged ? times(place.outer, strides_.batch) : 0);
+    return origin_ + times(place.row, strides_.row) + times(column, strides_.column) +
+           (kPaged ? times(place.outer, strides_.batch) : 0);
   }
 
  private:

@@ -14,8 +14,8 @@ FUSIUM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 /// Tells the compiler that all lanes hold the same value, so that it may use uniform registers and plain branches.
 FUSIUM_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
-/// The lane's index, for addresses that are seldom needed. Given lane_index(), the assembler would compute them ahead of
-/// the loop around them, and hold registers all through it.
+/// The lane's index, for addresses that are seldom needed. Given lane_index(), the assembler would compute them ahead
+/// of the loop around them, and hold registers all through it.
 FUSIUM_DEVICE u32 fresh_lane_index() { return __shfl_sync(kWholeWarp, threadIdx.x, lane_index()) % 32; }
 
 FUSIUM_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
@@ -111,9 +111,11 @@ FUSIUM_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.
 template <bool kCached = false>
 FUSIUM_DEVICE void copy_async(u32 target, const void* source, int valid_bytes) {
   if constexpr (kCached) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes)
+                 : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes)
+                 : "memory");
   }
 }
 

@@ -100,8 +100,8 @@ SdpaTiles choose_tiles(const SdpaProblem& p, SdpaStore store, const GpuInfo& gpu
   c.features = features_of(p);
   // Swapping scores is slow beside the products of a narrow half, so a block without options stretches a little
   // further.
-  const bool plain =
-      !c.converts && !c.features.ranged && !c.features.masked() && !c.features.rescales && !c.features.softcap && !c.features.dropout;
+  const bool plain = !c.converts && !c.features.ranged && !c.features.masked() && !c.features.rescales &&
+                     !c.features.softcap && !c.features.dropout;
   c.cluster = std::max(p.head_dim, p.v_dim) > kWidestHead + (plain ? 64 : 0) ? 2 : 1;
   c.k = format_of(p.k, p.pages.has_value());
   c.v = format_of(p.v, p.pages.has_value());
