@@ -41,7 +41,7 @@ SdpaFrame::SdpaFrame(const SdpaProblem& p, const SdpaCut& cut, const GpuInfo& gp
   }
   if (shared_) shares_offset_ = program.reserve((p.batch + 1) * sizeof(BatchShare));
 
-  if (features.scanned()) add_scan(*p.mask, gpu, program);
+  if (p.mask && features.scanned()) add_scan(*p.mask, gpu, program);
   if (shared_) {
     program.add({.name = "sdpa_share", .type = "SdpaShare"},
                 {.threads = SdpaShareParams::kThreads, .shared_bytes = SdpaShareParams::kThreads / 32 * sizeof(i64)},

@@ -17,7 +17,8 @@ bool fits(const SdpaSm90Config& c, const GpuInfo& gpu) {
 
 void set_warpgroups(SdpaSm90Config& c, int count) {
   c.warpgroups = count;
-  c.producer_registers = c.converts ? 88 : count == 2 ? 40 : 32;
+  const int converting = c.k.by_column || c.v.by_column ? 104 : 88;
+  c.producer_registers = c.converts ? converting : count == 2 ? 40 : 32;
 }
 
 /// Halves wide heads. Where V is part of K, both are cut at the same column.
