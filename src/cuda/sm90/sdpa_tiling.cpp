@@ -17,7 +17,7 @@ bool fits(const SdpaSm90Config& c, const GpuInfo& gpu) {
 
 void set_warpgroups(SdpaSm90Config& c, int count) {
   c.warpgroups = count;
-  const int converting = c.k.by_column || c.v.by_column ? 104 : 88;
+  const int converting = c.k.by_column || c.v.by_column ? 104 : 88;  // Scales by channel are held across keys.
   c.producer_registers = c.converts ? converting : count == 2 ? 40 : 32;
 }
 
