@@ -64,21 +64,15 @@ class ManyRows {
  private:
   static constexpr int kPerWord = HWY_NAMESPACE::kPerWord<kKind>;
 
-  /// A panel is read just before its first keys, and written just after its last, while it is in cache.
   void attend_block(SdpaPanel& panel, Range block, Range rest) {
-    if (first_run(run_, panel.reach, block).empty()) return;
-    if (!panel.started) {
-      start(panel);
-      pack_queries(panel);
-      const int next_row = panel.row + panel.rows;
-      ahead_.want_queries(next_row, lesser(kMaxVectors * kLanes, task_.rows - next_row));
-    }
-    const bool last = first_run(run_, panel.reach, rest).empty();
-    if (last) ahead_.want_outputs(panel.row, panel.rows);
-    for_each_run<kKind>(run_, panel, block, [&]<int kVectors>(Range keys, int offset) FUSIUM_LAMBDA {
-      attend<kVectors>(panel, keys, offset);
-    });
-    if (last) finish(panel);
+    visit_runs<kKind>(
+        run_, task_, ahead_, panel, block, rest,
+        [&]() FUSIUM_LAMBDA {
+          start(panel);
+          pack_queries(panel);
+        },
+        [&]<int kVectors>(Range keys, int offset) FUSIUM_LAMBDA { attend<kVectors>(panel, keys, offset); },
+        [&]() FUSIUM_LAMBDA { finish(panel); });
   }
 
   void start(const SdpaPanel& panel) const {

@@ -7,6 +7,7 @@
 #endif
 
 #include "cpu/sdpa_common-inl.hpp"
+#include "cpu/sdpa_lookahead-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace fusium::cpu::HWY_NAMESPACE {
@@ -32,9 +33,19 @@ inline Range first_run(const SdpaRun& run, const Reach& reach, Range limits) {
 }
 
 /// Calls body<vectors>(keys, offset) for each run of keys that the panel sees in a block. A run begins `offset` keys
-/// into the block, on a whole word.
-template <Words32 kKind, class Body>
-HWY_INLINE void for_each_run(const SdpaRun& run, SdpaPanel& panel, Range block, const Body& body) {
+/// into the block, on a whole word. start() comes just before the panel's first keys, and finish() just after its last,
+/// while it is in cache; `rest` is the keys after the block.
+template <Words32 kKind, class Start, class Body, class Finish>
+HWY_INLINE void visit_runs(const SdpaRun& run, const SdpaTask& task, Lookahead& ahead, SdpaPanel& panel, Range block,
+                           Range rest, const Start& start, const Body& body, const Finish& finish) {
+  if (first_run(run, panel.reach, block).empty()) return;
+  if (!panel.started) {
+    start();
+    const int next_row = panel.row + panel.rows;
+    ahead.want_queries(next_row, lesser(kMaxVectors * kLanes, task.rows - next_row));
+  }
+  const bool last = first_run(run, panel.reach, rest).empty();
+  if (last) ahead.want_outputs(panel.row, panel.rows);
   for (Range keys = first_run(run, panel.reach, block); !keys.empty();
        keys = first_run(run, panel.reach, {keys.end, block.end})) {
     const int offset = (keys.begin - block.begin) / kPerWord<kKind> * kPerWord<kKind>;
@@ -44,6 +55,7 @@ HWY_INLINE void for_each_run(const SdpaRun& run, SdpaPanel& panel, Range block, 
     if (width_of(panel) == kLanes) body.template operator()<1>(keys, offset);
     panel.started = true;
   }
+  if (last) finish();
 }
 
 /// Copies `columns` of kLanes rows into the lanes of one of a panel's vectors, and whatever completes the last square.
