@@ -91,19 +91,24 @@ FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, 
       [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; }, bf16_planes, operand);
 }
 
-FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program) {
+bool FormWeight::lies_across(const ConvProblem& p, const ConvForm& form) {
+  return !p.constant && p.pointwise() && form.merged == 1 && p.weight.strides[ConvProblem::kIn] > 1 &&
+         runs_aligned(p.weight, ConvProblem::kOut, kChunkBytes) && has_ordinary_strides(p.weight);
+}
+
+FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& program, bool across) {
   const bool even = !is_folded(form) && form.merged == 1;
   const bool plain = even && !p.transposed;
   const F32Math math = math_of(p);
   const bool split = planes_of(math) > 1;
   const Dims shape{planes_of(math), form.groups, form.columns, form.taps(), form.channels};
   const Dims& strides = p.weight.strides;
-  if (const std::optional<i64> tap = tap_stride(p.weight); tap && plain && !split) {
+  if (const std::optional<i64> tap = tap_stride(p.weight); across || (tap && plain && !split)) {
     desc = {p.dtype(),
             shape,
-            {0, strides[ConvProblem::kGroup], strides[ConvProblem::kOut], *tap, strides[ConvProblem::kIn]},
+            {0, strides[ConvProblem::kGroup], strides[ConvProblem::kOut], tap.value_or(0), strides[ConvProblem::kIn]},
             p.weight.alignment};
-    in_place_ = runs_aligned(desc, 4, kChunkBytes) && has_ordinary_strides(desc);
+    in_place_ = across || (runs_aligned(desc, 4, kChunkBytes) && has_ordinary_strides(desc));
     if (in_place_) return;
   }
 

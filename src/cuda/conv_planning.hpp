@@ -49,7 +49,11 @@ class FormInput {
 /// program.
 class FormWeight {
  public:
-  FormWeight(const ConvProblem& problem, const ConvForm& form, Program& program);
+  /// With `across`, which lies_across() allows, it stays as it is.
+  FormWeight(const ConvProblem& problem, const ConvForm& form, Program& program, bool across = false);
+
+  /// Whether it has one tap and may change, and its columns are contiguous rather than its channels.
+  static bool lies_across(const ConvProblem& problem, const ConvForm& form);
 
   [[nodiscard]] std::byte* address(const Arguments& arguments) const {
     return in_place_ ? arguments.operands[ConvProblem::kWeight] : arguments.packed_weight;

@@ -36,6 +36,30 @@ Program plan_traded(const ConvProblem& p, const ConvPlanner& plan) {
   return program;
 }
 
+std::optional<ConvProblem> gradient_as_product(const ConvProblem& p) {
+  const auto is_matrix = [](const TensorDesc& t) {
+    return t.shape[kWidth] * t.shape[kChannel] == t.elements() && runs_aligned(t, kChannel, 16) &&
+           has_ordinary_strides(t);
+  };
+  if (!p.pointwise() || p.groups() > 1 || size_of(p.dtype()) != 2 || !is_matrix(p.x) || !is_matrix(p.y))
+    return std::nullopt;
+  ConvProblem product{.x = permuted(p.y, std::array{0, 1, 2, 4, 3}),
+                      .y = permuted(p.weight, std::array{-1, -1, -1, 1, 5}),
+                      .weight = permuted(p.x, std::array{-1, 4, -1, -1, -1, 3})};
+  product.axes[2] = {.in = p.out_channels(), .out = p.out_channels()};
+  return product;
+}
+
+Program plan_gradient_product(const ConvProblem& product, const ConvPlanner& plan) {
+  Program program = plan(product);
+  program.rebind([](const Arguments& arguments, Operands& operands) {
+    operands[ConvProblem::kX] = arguments.operands[ConvProblem::kY];
+    operands[ConvProblem::kY] = arguments.operands[ConvProblem::kWeight];
+    operands[ConvProblem::kWeight] = arguments.operands[ConvProblem::kX];
+  });
+  return program;
+}
+
 int most_splits(const ConvProblem& p, int multiprocessors) {
   constexpr i64 kOutputsInTile = 128 * 256;
   constexpr i64 kFewestBytes = 512;  // Of a part's sum.

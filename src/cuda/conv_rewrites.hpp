@@ -14,6 +14,10 @@ using ConvPlanner = std::function<Program(const ConvProblem&)>;
 bool should_trade_operands(const ConvProblem& problem);
 Program plan_traded(const ConvProblem& problem, const ConvPlanner& plan);
 
+/// A weight's gradient as the linear layer dy^T x, if it is one in 16 bits. `problem` is as in WeightGradientProblem.
+std::optional<ConvProblem> gradient_as_product(const ConvProblem& problem);
+Program plan_gradient_product(const ConvProblem& product, const ConvPlanner& plan);
+
 /// The most parts that the sum over the channels can be cut into, a power of two. It is 1 unless the output is too
 /// small to occupy the GPU.
 int most_splits(const ConvProblem& problem, int multiprocessors);

@@ -36,6 +36,7 @@ std::vector<ConvCase> backward_cases() {
          .options = {.stride = 3, .padding = 1}});
   }
   cases.push_back({.name = "wide_bf16", .batch = 70, .in = 520, .out = 1100, .dtype = DType::bf16});
+  cases.push_back({.name = "wide_aligned_bf16", .batch = 100, .in = 264, .out = 392, .dtype = DType::bf16});
   // With channels first, in lines that TMA can load.
   for (const bool tf32 : {true, false}) {
     const auto add = [&](ConvCase c) {

@@ -159,10 +159,11 @@ class ConvSm90 {
       for (int step = 0; step < kStepsInTap; ++step) {
         FUSIUM_UNROLL
         for (int strip = 0; strip < C.strips; ++strip) {
-          const SwizzledTile<T, 64, Block::kChunk, C.chunk_bytes> rows(patch_offset(), warp_ / 4 * C.strips + strip);
-          Wgmma<T, C.columns>::template run<Major::k, Major::k>(
-              sums_ + strip * C.columns / 2, rows.k_major(step),
-              block_.weight_tile(weights_.stage(), 0, 0).k_major(step), true);
+          const typename Block::template Tile<C.x_across, 64> rows(patch_offset(), warp_ / 4 * C.strips + strip);
+          const auto weights = block_.weight_tile(weights_.stage(), 0, 0);
+          Wgmma<T, C.columns>::template run<C.x_across ? Major::mn : Major::k, C.weight_across ? Major::mn : Major::k>(
+              sums_ + strip * C.columns / 2, C.x_across ? rows.mn_major(step) : rows.k_major(step),
+              C.weight_across ? weights.mn_major(step) : weights.k_major(step), true);
         }
       }
       commit_products();

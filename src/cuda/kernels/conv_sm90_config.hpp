@@ -18,6 +18,10 @@ struct ConvSm90Config {
   int stage_taps;   ///< How many taps' weights are in one stage. It divides patch_taps.
   bool gathers;     ///< Whether rows of the tile are picked out of the patch, through registers, or are the patch.
   bool transposes;  ///< Whether patches arrive with channels first.
+  /// In 16 bits wgmma can also read an operand across its rows, so it may lie with its channels apart. It then comes in
+  /// panels of 64 pixels, or columns, for each channel.
+  bool x_across;
+  bool weight_across;
   F32Math math;
   int flush_stages;  ///< After how many stages the tensor cores' sums are added to ordinary ones; 0 for never.
   int cluster;       ///< Blocks that share each load of weights.

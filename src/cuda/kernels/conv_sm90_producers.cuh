@@ -17,7 +17,9 @@ struct ConvBlock {
   static constexpr int kPlanes = C.planes();
   static constexpr bool kOneRing = C.one_ring();
   static constexpr int kStageBytes = C.stage_bytes();
-  using WeightTile = SwizzledTile<T, C.columns, kChunk, C.chunk_bytes>;
+  template <bool kAcross, int kRows>
+  using Tile = Select<kAcross, SwizzledTile<T, kChunk, kRows>, SwizzledTile<T, kRows, kChunk, C.chunk_bytes>>;
+  using WeightTile = Tile<C.weight_across, C.columns>;
 
   const Params& p;
 
@@ -81,6 +83,8 @@ template <class T, ConvSm90Config C, class Chain>
 struct ConvProducers {
   using Block = ConvBlock<T, C, ConvSm90Params<typename Chain::Params>>;
 
+  static constexpr bool kWidthFirst = C.transposes || C.x_across;
+
   const Block& block;
 
   FUSIUM_DEVICE void load_patches() const {
@@ -99,7 +103,7 @@ struct ConvProducers {
 #pragma unroll 1
           for (int piece = 0; piece < p.patch.pieces;
                ++piece, w += p.patch.piece_step, target += p.patch.width.value * C.chunk_bytes) {
-            tma_load(target, ring.full(), p.x, C.transposes ? w : c, C.transposes ? c : w,
+            tma_load(target, ring.full(), p.x, kWidthFirst ? w : c, kWidthFirst ? c : w,
                      axes[1].source(tile.first.at[2], height), axes[0].source(tile.first.at[1], depth),
                      tile.first.at[0]);
           }
@@ -130,8 +134,16 @@ struct ConvProducers {
 #pragma unroll 1
           for (int i = 0; i < C.stage_taps * Block::kPlanes; ++i) {
             const u32 target = block.weight_tile(ring.stage(), 0, i).panel(0) + share * C.chunk_bytes;
-            tma_load<C.cluster>(target, ring.full(), p.weight, channel, tile.column + share, tap + i / Block::kPlanes,
-                                tile.group, i % Block::kPlanes);
+            if constexpr (C.weight_across) {
+              FUSIUM_UNROLL
+              for (int column = 0; column < C.columns / C.cluster; column += 64) {
+                tma_load<C.cluster>(target + column * C.chunk_bytes, ring.full(), p.weight,
+                                    tile.column + share + column, channel, 0, tile.group, 0);
+              }
+            } else {
+              tma_load<C.cluster>(target, ring.full(), p.weight, channel, tile.column + share, tap + i / Block::kPlanes,
+                                  tile.group, i % Block::kPlanes);
+            }
           }
           ring.advance();
         }

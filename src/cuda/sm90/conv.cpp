@@ -19,10 +19,12 @@ struct InputChoice {
   ConvTiling tiling;
 };
 
-/// A channels-first input is transposed by the kernel, or by a copy if that is quicker or TMA cannot reach it.
+/// A channels-first input is read across or transposed by the kernel, or copied if that is quicker or TMA cannot reach
+/// it.
 InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu) {
   const bool ordinary = has_ordinary_strides(p.x);
-  const InputChoice plain{.in_place = ordinary && input_fits(p, form), .tiling = choose_tiling(p, form, false, gpu)};
+  const InputChoice plain{.in_place = ordinary && input_fits(p, form),
+                          .tiling = choose_tiling(p, form, Reading::channels_last, gpu)};
   const bool unfolded = form.channels == form.merged * p.in_channels();
   if (plain.in_place || !ordinary || !unfolded || p.x.shape[kWidth] == 1 ||
       !runs_aligned(p.x, kWidth, TensorMapShape::kAlignment))
@@ -30,7 +32,11 @@ InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuIn
 
   const double copy =
       kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
-  const ConvTiling fused = choose_tiling(p, form, true, gpu);
+  ConvTiling fused = choose_tiling(p, form, Reading::transposed, gpu);
+  if (p.pointwise() && size_of(p.dtype()) == 2) {
+    const ConvTiling across = choose_tiling(p, form, Reading::across, gpu);
+    if (across.consumers > 0 && (fused.consumers == 0 || across.cycles < fused.cycles)) fused = across;
+  }
   return fused.consumers > 0 && fused.cycles < plain.tiling.cycles + copy
              ? InputChoice{.in_place = true, .tiling = fused}
              : plain;
@@ -90,10 +96,12 @@ TensorMapShape input_map(const TensorDesc& x, const ConvForm& form, const ConvTi
   const TensorMapShape::Axis channels{.size = x.shape[kChannel],
                                       .stride = x.strides[kChannel],
                                       .box = t.config.chunk_bytes / static_cast<int>(size_of(x.dtype))};
-  const bool first = t.config.transposes;
+  const bool first = t.config.transposes || t.config.x_across;
   return {x.dtype,
           {first ? side(kWidth) : channels, first ? channels : side(kWidth), side(kHeight), side(kDepth), side(kBatch)},
-          first ? 0 : t.config.chunk_bytes,
+          t.config.x_across ? kPanelBytes
+          : first           ? 0
+                            : t.config.chunk_bytes,
           t.config.math == F32Math::tf32};
 }
 
@@ -101,11 +109,13 @@ TensorMapShape weight_map(const TensorDesc& w, const ConvSm90Config& c) {
   const auto side = [&](int d, int box) {
     return TensorMapShape::Axis{.size = w.shape[d], .stride = w.strides[d], .box = box};
   };
-  return {w.dtype,
-          {side(4, c.chunk_bytes / static_cast<int>(size_of(w.dtype))), side(2, c.columns / c.cluster), side(3, 1),
-           side(1, 1), side(0, 1)},
-          c.chunk_bytes,
-          c.math == F32Math::tf32};
+  const auto channels = side(4, c.chunk_bytes / static_cast<int>(size_of(w.dtype)));
+  const auto columns = side(2, c.weight_across ? 64 : c.columns / c.cluster);
+  return {
+      w.dtype,
+      {c.weight_across ? columns : channels, c.weight_across ? channels : columns, side(3, 1), side(1, 1), side(0, 1)},
+      c.weight_across ? kPanelBytes : c.chunk_bytes,
+      c.math == F32Math::tf32};
 }
 
 TensorMapShape slab_map(const TensorDesc& tensor, const ConvTiling& t) {
@@ -126,10 +136,12 @@ TensorMapShape slab_map(const TensorDesc& tensor, const ConvTiling& t) {
 
 Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
   const ConvForm form = make_form(p);
-  const auto [in_place, t] = choose_input(p, form, gpu);
-  const ConvSm90Config& c = t.config;
+  auto [in_place, t] = choose_input(p, form, gpu);
+  ConvSm90Config& c = t.config;
+  c.weight_across =
+      size_of(p.dtype()) == 2 && !c.gathers && c.columns % (64 * c.cluster) == 0 && FormWeight::lies_across(p, form);
   Program program;
-  const FormWeight weight(p, form, program);
+  const FormWeight weight(p, form, program, c.weight_across);
   const FormInput input(p, form, in_place, program);
 
   ConvSm90Params<HostChain> params{};
@@ -157,9 +169,11 @@ Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
       .name = "conv_sm90",
       .type = fmt::format("ConvSm90<{}, ConvSm90Config{{.columns = {}, .strips = {}, .chunk_bytes = {}, .patch_taps = "
                           "{}, .stage_taps = {}, .gathers = {}, "
-                          ".transposes = {}, .math = F32Math({}), .flush_stages = {}, .cluster = {}}}, {}>",
+                          ".transposes = {}, .x_across = {}, .weight_across = {}, .math = F32Math({}), .flush_stages = "
+                          "{}, .cluster = {}}}, {}>",
                           to_string(p.dtype()), c.columns, c.strips, c.chunk_bytes, c.patch_taps, c.stage_taps,
-                          c.gathers, c.transposes, fmt::underlying(c.math), c.flush_stages, c.cluster, epilogue),
+                          c.gathers, c.transposes, c.x_across, c.weight_across, fmt::underlying(c.math), c.flush_stages,
+                          c.cluster, epilogue),
       .wgmma = {{p.dtype(), c.product_columns()}}};
   if (c.math == F32Math::split) kernel.wgmma.push_back({DType::bf16, c.product_columns()});
 

@@ -32,10 +32,11 @@ class Sides {
 
 class Search {
  public:
-  Search(const ConvProblem& p, const ConvForm& form, bool transposes, const GpuInfo& gpu)
+  Search(const ConvProblem& p, const ConvForm& form, Reading reading, const GpuInfo& gpu)
       : form_(form),
         gpu_(gpu),
-        transposes_(transposes),
+        transposes_(reading == Reading::transposed),
+        across_(reading == Reading::across),
         math_(math_of(p)),
         flush_steps_(steps_between_flushes(p, form)),
         element_bytes_(static_cast<int>(size_of(p.dtype()))),
@@ -86,6 +87,8 @@ class Search {
                 .stage_taps = 0,
                 .gathers = false,
                 .transposes = transposes_,
+                .x_across = across_,
+                .weight_across = false,
                 .math = math_,
                 .flush_stages = 0,
                 .cluster = cluster};
@@ -129,17 +132,22 @@ class Search {
     int unit = transposes_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
     if (slab_ == Access::slab_channels_first) unit = greater(unit, 16 / output_bytes_);
     if (width.out > rows && rows > 64 && height.out == 1) unit = 64;  // Long lines are moved in equal pieces.
+    if (across_) return try_box(t, {1, 1, 1, rows});
     for (const int w : Sides(width.out, rows, unit, line ? 3 : 7)) {
       for (const int h : Sides(height.out, rows / w, 1, 5)) {
         for (const int d : Sides(depth.out, rows / w / h, 1, 3)) {
           const int n = ceil_div(form_.batch, ceil_div(form_.batch, lesser(rows / w / h / d, kMaxBox)));
-          t.box = {n, d, h, w};
-          if (!shape_patch(t) || !choose_slabs(t)) continue;
-          t.cycles = estimate(t);
-          if (best_.consumers == 0 || t.cycles < best_.cycles) best_ = t;
+          try_box(t, {n, d, h, w});
         }
       }
     }
+  }
+
+  void try_box(ConvTiling& t, const std::array<int, 4>& box) {
+    t.box = box;
+    if (!shape_patch(t) || !choose_slabs(t)) return;
+    t.cycles = estimate(t);
+    if (best_.consumers == 0 || t.cycles < best_.cycles) best_ = t;
   }
 
   bool shape_patch(ConvTiling& t) const {
@@ -156,7 +164,9 @@ class Search {
     const int vector = 16 / element_bytes_;
     t.skew = transposes_ ? (-form_.axes[2].before % vector + vector) % vector : 0;
     width = transposes_ ? round_up(t.skew + width, vector) : width;
-    const int limit = transposes_ ? kMaxBox - 8 : kMaxBox / (t.has_halo(2) ? 1 : form_.axes[2].stride) / 8 * 8;
+    const int limit = across_       ? 64
+                      : transposes_ ? kMaxBox - 8
+                                    : kMaxBox / (t.has_halo(2) ? 1 : form_.axes[2].stride) / 8 * 8;
     if (width > limit) {
       if (t.extent[0] * t.extent[1] * t.extent[2] > 1) return false;
       t.pieces = ceil_div(width, limit);
@@ -254,7 +264,7 @@ class Search {
         std::max(products * c.planes() * c.columns / 2 + stages * 20, steps * kStepLatency * (c.gathers ? 1.6 : 1));
     const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) +
                           (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
-    const double run_bytes = transposes_ ? t.extent[3] * element_bytes_ : c.chunk_bytes;
+    const double run_bytes = transposes_ ? t.extent[3] * element_bytes_ : across_ ? kPanelBytes : c.chunk_bytes;
     // L2 serves dozens of blocks that want the same weights at the same time much as it serves a cluster.
     double row_tiles = ceil_div(form_.batch, t.box[0]);
     for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
@@ -281,6 +291,7 @@ class Search {
   const ConvForm& form_;
   const GpuInfo& gpu_;
   bool transposes_;
+  bool across_;
   F32Math math_;
   int flush_steps_;
   int element_bytes_;
@@ -312,8 +323,8 @@ const PostStep* staged_step(const ConvProblem& p) {
   return step == p.post.end() ? nullptr : &*step;
 }
 
-ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, bool transposes, const GpuInfo& gpu) {
-  return Search(problem, form, transposes, gpu).run();
+ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, Reading reading, const GpuInfo& gpu) {
+  return Search(problem, form, reading, gpu).run();
 }
 
 }  // namespace fusium::cuda::sm90

@@ -38,8 +38,14 @@ Access slab_kind(const TensorDesc& tensor);
 /// The post-op whose operand comes through the output's slabs, if there is one.
 const PostStep* staged_step(const ConvProblem& problem);
 
-/// The tiling with the shortest estimated time. With `transposes` the kernel reads a channels-first x, and there may be
-/// none: then `consumers` is 0.
-ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, bool transposes, const GpuInfo& gpu);
+/// How the kernel gets at x.
+enum class Reading : u8 {
+  channels_last,
+  transposed,  ///< From channels first, in shared memory.
+  across,      ///< From channels first, by the tensor cores themselves. Only for a pointwise problem in 16 bits.
+};
+
+/// The tiling with the shortest estimated time. There may be none that transposes: then `consumers` is 0.
+ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, Reading reading, const GpuInfo& gpu);
 
 }  // namespace fusium::cuda::sm90

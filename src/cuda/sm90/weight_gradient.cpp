@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/conv_rewrites.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/gradient_tiling.hpp"
 #include "cuda/sm90/planners.hpp"
@@ -83,6 +84,9 @@ Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu) {
   const ConvProblem& p = problem.conv;
   const ConvForm form = gradient_form(p);
   const GradientTiling t = choose_gradient_tiling(p, form, gpu);
+  // The persistent kernel is the quicker where the sum needs no splitting.
+  if (const std::optional<ConvProblem> product = gradient_as_product(p); product && t.splits == 1 && !check(*product))
+    return plan_gradient_product(*product, [&](const ConvProblem& same) { return plan(same, gpu); });
   const GradientSm90Config& c = t.config;
   Program program;
   const GradientFrame frame(p, form, t.splits, program, c.channels_first());
