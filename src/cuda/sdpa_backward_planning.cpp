@@ -18,10 +18,6 @@ SequenceTiles tiles_of(const SdpaProblem& p, Kept side, int rows) {
           .rows = rows};
 }
 
-bool whole_vectors(const HeadLayout& layout, int columns, DType dtype) {
-  return layout.rows_aligned(16, dtype) && columns * size_of(dtype) % 16 == 0;
-}
-
 template <class Layout>
 GradientOutput output_of(const std::optional<Layout>& layout, std::byte* data, int columns) {
   return layout ? GradientOutput{.data = data, .strides = layout->strides, .columns = columns} : GradientOutput{};
@@ -30,20 +26,23 @@ GradientOutput output_of(const std::optional<Layout>& layout, std::byte* data, i
 }  // namespace
 
 Refusal check_common(const SdpaBackwardProblem& p) {
-  if (p.d_mask && (p.forward.q_packed || p.forward.kv_packed))
-    return "it has no gradient for the mask of packed sequences";
+  const double scores = static_cast<double>(p.forward.q_packed ? 1 : p.forward.batch) * p.forward.heads *
+                        ceil_div(p.forward.q_len, 16) * ceil_div(p.forward.kv_len, 16);
+  if (p.d_mask && scores > 1 << 30) return "it takes at most 2^38 scores if a mask's gradient is wanted";
   const double key_tiles = static_cast<double>(p.forward.batch) * p.forward.kv_heads * ceil_div(p.forward.kv_len, 16);
   if (key_tiles > 1 << 28 && !p.forward.kv_packed) return "it takes at most 2^28 tiles of 16 keys";
   return check_common(p.forward);
 }
 
-bool has_vector_rows(const SdpaBackwardProblem& p) {
-  const SdpaProblem& f = p.forward;
+bool whole_vectors(const HeadLayout& layout, int columns, DType dtype) {
+  return layout.rows_aligned(16, dtype) && columns * size_of(dtype) % 16 == 0;
+}
+
+bool has_vector_gradients(const SdpaBackwardProblem& p) {
   const auto fits = [&](const std::optional<HeadLayout>& layout, int columns) {
-    return !layout || whole_vectors(*layout, columns, f.dtype);
+    return !layout || whole_vectors(*layout, columns, p.forward.dtype);
   };
-  return fits(f.q, f.head_dim) && fits(f.k, f.head_dim) && fits(f.v, f.v_dim) && fits(p.d_o, f.v_dim) &&
-         fits(p.dq, f.head_dim) && fits(p.dk, f.head_dim) && fits(p.dv, f.v_dim);
+  return fits(p.dq, p.forward.head_dim) && fits(p.dk, p.forward.head_dim) && fits(p.dv, p.forward.v_dim);
 }
 
 SdpaBackwardSm80Config backward_sm80_config(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
@@ -57,7 +56,9 @@ SdpaBackwardSm80Config backward_sm80_config(const SdpaBackwardProblem& p, const 
                            .slice = slice,
                            .warps = 4,
                            .streamed = (slice > 64 ? 32 : 64) / (f.dtype == DType::f32 ? 2 : 1),
-                           .vectors = has_vector_rows(p),
+                           .vectors = has_vector_gradients(p) && whole_vectors(f.q, f.head_dim, f.dtype) &&
+                                      whole_vectors(f.k, f.head_dim, f.dtype) && whole_vectors(f.v, f.v_dim, f.dtype) &&
+                                      whole_vectors(p.d_o, f.v_dim, f.dtype),
                            .features = features_of(f, false)};
   while (c.shared_bytes() > gpu.shared_bytes && c.streamed > 16) c.streamed /= 2;
   while (c.shared_bytes() > gpu.shared_bytes && c.warps > 1) c.warps /= 2;
@@ -72,12 +73,17 @@ std::string source_of(const SdpaBackwardSm80Config& c) {
       c.element_bytes, c.head_dim, c.v_dim, c.slice, c.warps, c.streamed, c.vectors, source_of(c.features));
 }
 
-BackwardFrame::BackwardFrame(const SdpaBackwardProblem& p, const GpuInfo& gpu, Program& program)
+i64 BackwardFrame::query_tiles() const {
+  return i64{problem_.forward.heads} * tiles_of(problem_.forward, Kept::queries, TileRows::kRows).count();
+}
+
+BackwardFrame::BackwardFrame(const SdpaBackwardProblem& p, const GpuInfo& gpu, Program& program, bool relayed)
     : problem_(p),
-      tiles_offset_(program.reserve(i64{p.forward.heads} * tiles_of(p.forward, Kept::queries, TileRows::kRows).count() *
-                                    sizeof(TileRows))) {
+      relayed_(relayed),
+      l2_bytes_(gpu.l2_bytes),
+      tiles_offset_(program.reserve(query_tiles() * sizeof(TileRows))),
+      drawn_offset_(program.reserve(2 * sizeof(int))) {
   add_rows(gpu, program);
-  if (p.d_mask) add_mask_gradient(*p.d_mask, gpu, program);
   if (!p.d_sinks) return;
   program.add({.name = "sdpa_rows", .type = fmt::format("SdpaSinks<{}>", to_string(p.d_sinks->dtype))},
               {.blocks = p.forward.batch * p.forward.heads, .threads = 32}, [*this](const Arguments& arguments) {
@@ -103,40 +109,95 @@ void BackwardFrame::add_rows(const GpuInfo& gpu, Program& program) const {
                .shared_bytes = SdpaRowsParams::kThreads / 32 * sizeof(TileKeys)},
               [*this, scan](const Arguments& arguments) {
                 const SdpaProblem& forward = problem_.forward;
-                return SdpaRowsParams{.common = common(arguments),
-                                      .summaries = scan.common(arguments).summaries,
-                                      .o = {arguments.operands[kO], forward.o.strides, forward.v_dim},
-                                      .lse = {arguments.operands[kLse], forward.lse.strides, Kind::f32},
-                                      .lse_rest = bind_to(forward.lse_rest, arguments.operands[kLseRest]),
-                                      .d_lse = bind_to(problem_.d_lse, arguments.operands[Backward::kDLse])};
+                return SdpaRowsParams{
+                    .common = common(arguments),
+                    .summaries = scan.common(arguments).summaries,
+                    .o = {arguments.operands[kO], forward.o.strides, forward.v_dim},
+                    .lse = {arguments.operands[kLse], forward.lse.strides, Kind::f32},
+                    .lse_rest = bind_to(forward.lse_rest, arguments.operands[kLseRest]),
+                    .d_lse = bind_to(problem_.d_lse, arguments.operands[Backward::kDLse]),
+                    .dq = relayed_ ? output_of(problem_.dq, arguments.operands[Backward::kDQ], forward.head_dim)
+                                   : GradientOutput{}};
               });
 }
 
-void BackwardFrame::add_mask_gradient(const SideLayout& d_mask, const GpuInfo& gpu, Program& program) const {
+std::optional<BackwardFrame::MaskGradient> BackwardFrame::mask_gradient(int rows, int keys, int blocks,
+                                                                        Program& program) const {
+  if (!problem_.d_mask) return std::nullopt;
   const SdpaProblem& f = problem_.forward;
-  const SdpaBackwardSm80Config c = backward_sm80_config(problem_, gpu);
-  const std::array counts{f.batch, f.heads, ceil_div(f.q_len, 16 * c.warps), ceil_div(f.kv_len, c.streamed)};
-  const std::array strides{d_mask.strides.batch, d_mask.strides.head, d_mask.strides.row, d_mask.strides.column};
-  SdpaMaskGradientParams params{};
-  int blocks = 1;
+  MaskGradient result;
+  SdpaMaskGradientParams& params = result.params_;
+  params.rows = tiles_of(f, Kept::queries, rows);
+  const int row_tiles = f.q_packed ? params.rows.count() : ceil_div(f.q_len, rows);
+  const std::array counts{f.q_packed ? 1 : f.batch, f.heads, row_tiles, ceil_div(f.kv_len, keys)};
+  const HeadStrides& s = problem_.d_mask->strides;
+  const std::array strides{s.batch, s.head, s.row, s.column};
+  params.all_repeats = 1;
+  int tiles = 1;
   for (int i = 0; i < 4; ++i) {
     params.own[i] = strides[i] != 0 ? counts[i] : 1;
     params.repeats[i] = strides[i] != 0 ? 1 : counts[i];
-    blocks *= params.own[i];
+    tiles *= params.own[i].value;
+    params.all_repeats *= params.repeats[i].value;
   }
-  if (blocks == 0) return;
+  if (tiles == 0) return std::nullopt;
+
+  // Enough blocks for a few waves, with a few repeats each.
+  params.tiles = tiles;
+  params.splits = greater(lesser(3 * blocks / tiles, params.all_repeats / 4), 1);
+  params.split_repeats = ceil_div(params.all_repeats, params.splits);
+  result.frame_ = std::make_shared<BackwardFrame>(*this);
+  result.keys_ = keys;
+  if (params.splits == 1) return result;
+  const auto size = [&](int i, int whole) { return strides[i] != 0 ? whole : 1; };
+  const Dims shape{size(0, counts[0]), size(1, f.heads), size(2, f.q_len), size(3, f.kv_len)};
+  result.part_ = TensorDesc(DType::f32, shape);
+  result.parts_offset_ = program.reserve(params.splits * result.part_.bytes());
+  const auto stride = [&](int i) { return strides[i] != 0 ? result.part_.strides[i] : 0; };
+  params.d_mask.strides = {stride(0), stride(1), stride(2), stride(3)};
+  params.split_stride = result.part_.elements();
+  return result;
+}
+
+SdpaMaskGradientParams BackwardFrame::MaskGradient::bind(const Arguments& arguments) const {
+  SdpaMaskGradientParams bound = params_;
+  bound.common = frame_->common(arguments);
+  bound.rows.extents = bound.common.sequences.queries;
+  bound.d_mask.data = arguments.workspace + parts_offset_;
+  if (params_.splits == 1) bound.d_mask = output_of(frame_->problem_.d_mask, arguments.operands[Backward::kDMask], 1);
+  return bound;
+}
+
+void BackwardFrame::MaskGradient::finish(Program& program) const {
+  if (params_.splits == 1) return;
+  const auto count = static_cast<int>(part_.elements());
   program.add(
-      {.name = "sdpa_mask_gradient",
-       .type = fmt::format("SdpaMaskGradient<{}, {}, {}>", to_string(f.dtype), to_string(d_mask.dtype), source_of(c))},
-      {.blocks = blocks,
-       .threads = 32 * c.warps,
-       .shared_bytes = greater(c.shared_bytes(), 64 * c.warps * (c.streamed + 1))},
-      [*this, params](const Arguments& arguments) {
-        SdpaMaskGradientParams bound = params;
-        bound.common = common(arguments);
-        bound.d_mask = output_of(problem_.d_mask, arguments.operands[Backward::kDMask], 1);
-        return bound;
+      {.name = "sdpa_mask_join", .type = fmt::format("SdpaMaskJoin<{}>", to_string(frame_->problem_.d_mask->dtype))},
+      {.blocks = ceil_div(count, SdpaMaskJoinParams::kThreads), .threads = SdpaMaskJoinParams::kThreads},
+      [*this, count](const Arguments& arguments) {
+        return SdpaMaskJoinParams{
+            .parts = reinterpret_cast<const float*>(arguments.workspace + parts_offset_),
+            .splits = params_.splits,
+            .count = count,
+            .heads = static_cast<int>(part_.shape[1]),
+            .rows = static_cast<int>(part_.shape[2]),
+            .columns = static_cast<int>(part_.shape[3]),
+            .d_mask = output_of(frame_->problem_.d_mask, arguments.operands[Backward::kDMask], 1)};
       });
+}
+
+void BackwardFrame::add_mask_gradient_sm80(const GpuInfo& gpu, Program& program) const {
+  const SdpaBackwardSm80Config c = backward_sm80_config(problem_, gpu);
+  const auto gradient = mask_gradient(16 * c.warps, c.streamed, 2 * gpu.multiprocessors, program);
+  if (!gradient) return;
+  program.add({.name = "sdpa_mask_gradient_sm80",
+               .type = fmt::format("SdpaMaskGradientSm80<{}, {}, {}>", to_string(problem_.forward.dtype),
+                                   to_string(gradient->type()), source_of(c))},
+              {.blocks = gradient->blocks(),
+               .threads = 32 * c.warps,
+               .shared_bytes = greater(c.shared_bytes(), gradient->shared_bytes())},
+              [gradient = *gradient](const Arguments& arguments) { return gradient.bind(arguments); });
+  gradient->finish(program);
 }
 
 SdpaBackwardCommon BackwardFrame::common(const Arguments& arguments) const {
@@ -148,6 +209,7 @@ SdpaBackwardCommon BackwardFrame::common(const Arguments& arguments) const {
           .heads = f.heads,
           .group = f.group(),
           .tiles = reinterpret_cast<TileRows*>(arguments.workspace + tiles_offset_),
+          .drawn = reinterpret_cast<int*>(arguments.workspace + drawn_offset_),
           .numbers = {.extents = sequences.queries, .batch = f.batch, .rows = TileRows::kRows},
           .q = {arguments.operands[kQ], f.q.strides, f.head_dim},
           .k = {arguments.operands[kK], f.k.strides, f.head_dim},
@@ -158,8 +220,8 @@ SdpaBackwardCommon BackwardFrame::common(const Arguments& arguments) const {
 std::optional<BackwardFrame::Side> BackwardFrame::side(Kept kept, int rows, int blocks) const {
   const SdpaProblem& f = problem_.forward;
   const SequenceTiles tiles = tiles_of(f, kept, rows);
-  if ((kept == Kept::queries ? !problem_.dq : !problem_.dk && !problem_.dv) || tiles.extents.size == 0)
-    return std::nullopt;
+  const bool wanted = kept == Kept::keys ? problem_.dk || problem_.dv || relayed_ : problem_.dq && !relayed_;
+  if (!wanted || tiles.extents.size == 0) return std::nullopt;
   Side side;
   side.frame_ = std::make_shared<BackwardFrame>(*this);
   side.kept_ = kept;
@@ -168,10 +230,25 @@ std::optional<BackwardFrame::Side> BackwardFrame::side(Kept kept, int rows, int 
   s.batch = tiles.extents.packed ? 1 : f.batch;
   s.streams = kept == Kept::queries ? f.heads : f.kv_heads;
   s.kv_heads = s.streams;
-  s.tiles = tiles.count() / s.batch;
+  side.tiles_ = tiles.count() / s.batch;
+  s.splits = 1;
   s.tile_rows = 1;
-  s.section = f.banded() || f.mask ? lesser(ceil_div(4 * blocks, s.tiles), s.batch * s.streams) : 1;
-  s.count = s.batch * s.streams * s.tiles;
+  // A section has several pieces for each block: uneven ones then end together, and a piece starts well after the one
+  // whose sums it adds to. If its streams overflow L2, neighbouring tiles start together instead, and share their
+  // loads.
+  const bool uneven = f.banded() || f.mask;
+  i64 section = uneven || relayed_ ? ceil_div((uneven ? 4 : 2) * blocks, side.tiles_) : 1;
+  if (relayed_) {
+    const i64 fitting = l2_bytes_ / 2 / (i64{f.group()} * f.q_len * (6 * f.head_dim + 2 * f.v_dim));
+    if (2 * fitting >= section) {
+      section = lesser(section, fitting);
+    } else {
+      s.splits = lesser(side.tiles_, 4);
+    }
+  }
+  s.section = static_cast<int>(lesser<i64>(section, i64{s.batch} * s.streams));
+  s.tiles = ceil_div(side.tiles_, s.splits);
+  s.count = s.batch * s.streams * s.tiles * s.splits;
   return side;
 }
 
@@ -183,10 +260,11 @@ SdpaGradientParams BackwardFrame::Side::bind(const Arguments& arguments) const {
           .kept = {.extents = queries ? common.sequences.queries : common.sequences.keys,
                    .batch = p.forward.batch,
                    .rows = rows_},
+          .tiles = tiles_,
           .order = order_,
-          .first = output_of(queries ? p.dq : p.dk, arguments.operands[queries ? Backward::kDQ : Backward::kDK],
-                             p.forward.head_dim),
-          .second = output_of(p.dv, arguments.operands[Backward::kDV], p.forward.v_dim)};
+          .dq = output_of(p.dq, arguments.operands[Backward::kDQ], p.forward.head_dim),
+          .dk = output_of(p.dk, arguments.operands[Backward::kDK], p.forward.head_dim),
+          .dv = output_of(p.dv, arguments.operands[Backward::kDV], p.forward.v_dim)};
 }
 
 }  // namespace fusium::cuda

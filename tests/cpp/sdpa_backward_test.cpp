@@ -59,8 +59,7 @@ std::optional<SdpaGradientValues> differentiate(const SdpaCase& c, SdpaInputs& i
   HostBindings written;
   for (const auto& [letter, tensor] : backward.gradients)
     written.emplace_back(tensor, &gradients.emplace(letter, tensor.desc()).first->second);
-  const bool repeats = c.options.deterministic || target.device.kind() == DeviceKind::cpu;
-  if (!run(backward.graph, target, read, written, repeats ? Bits::repeat : Bits::may_vary)) return std::nullopt;
+  if (!run(backward.graph, target, read, written, Bits::repeat)) return std::nullopt;
 
   SdpaGradientValues values;
   for (const auto& [letter, host] : gradients) values[letter] = host.values();
@@ -103,8 +102,6 @@ class SdpaBackward : public testing::TestWithParam<SdpaCase> {
     return true;
   }
 
-  [[nodiscard]] bool packed_d_mask() const { return expected_.contains('m') && case_.queries && case_.queries->packed; }
-
  private:
   SdpaCase case_ = GetParam();
   SdpaInputs inputs_ = make_inputs(case_);
@@ -120,8 +117,7 @@ TEST_P(SdpaBackward, OnCpu) {
 TEST_P(SdpaBackward, OnGpu) {
   REQUIRE_GPU();
   ASSERT_NO_FATAL_FAILURE(prepare());
-  for_each_gpu_target(
-      [&](const Target& target) { EXPECT_TRUE(check(target) || target.engine == "sm90" || packed_d_mask()); });
+  for_each_gpu_target([&](const Target& target) { EXPECT_TRUE(check(target) || target.engine == "sm90"); });
 }
 
 INSTANTIATE_TEST_SUITE_P(Cases, SdpaBackward, testing::ValuesIn(sdpa_backward_cases()),

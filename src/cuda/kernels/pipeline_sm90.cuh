@@ -43,6 +43,14 @@ class Ring {
     return other;
   }
 
+  /// The same, after `steps` from its start. Its number of stages is a power of two.
+  FUSIUM_DEVICE Ring after(u32 steps) const {
+    static_assert(kStages == kLap);
+    Ring ring = *this;
+    ring.count_ = steps;
+    return ring;
+  }
+
   FUSIUM_DEVICE int stage() const { return count_ % kLap; }
   FUSIUM_DEVICE Barrier full() const { return {barriers_ + 16 * stage()}; }
   FUSIUM_DEVICE Barrier empty() const { return {barriers_ + 16 * stage() + 8}; }

@@ -36,16 +36,27 @@ FUSIUM_DEVICE void split_planes(float even, float odd, u32 (&planes)[kPlanes]) {
   }
 }
 
+/// The same for many, as floats or as their bits.
+template <bool kFinite, class Number, int kCount>
+FUSIUM_DEVICE void split_strip(const Number (&numbers)[kCount], u32 (&planes)[3][kCount / 2]) {
+  const auto at = [&](int i) { return kSame<Number, u32> ? __uint_as_float(numbers[i]) : numbers[i]; };
+  FUSIUM_UNROLL
+  for (int i = 0; i < kCount / 2; ++i) {
+    u32 pairs[3];
+    split_planes<kFinite>(at(2 * i), at(2 * i + 1), pairs);
+    FUSIUM_UNROLL
+    for (int plane = 0; plane < 3; ++plane) planes[plane][i] = pairs[plane];
+  }
+}
+
 /// Splits four f32 into planes that are kPlaneBytes apart in shared memory.
 template <int kPlaneBytes>
 FUSIUM_DEVICE void store_planes(u32 first, const u32* words) {
-  u32 planes[2][3];
-  split_planes<false>(__uint_as_float(words[0]), __uint_as_float(words[1]), planes[0]);
-  split_planes<false>(__uint_as_float(words[2]), __uint_as_float(words[3]), planes[1]);
+  u32 planes[3][2];
+  split_strip<false>({words[0], words[1], words[2], words[3]}, planes);
   FUSIUM_UNROLL
-  for (int plane = 0; plane < 3; ++plane) {
-    shared_at<uint2>(first + plane * kPlaneBytes) = {planes[0][plane], planes[1][plane]};
-  }
+  for (int plane = 0; plane < 3; ++plane)
+    shared_at<uint2>(first + plane * kPlaneBytes) = {planes[plane][0], planes[plane][1]};
 }
 
 }  // namespace fusium::cuda

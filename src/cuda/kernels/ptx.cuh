@@ -31,6 +31,10 @@ FUSIUM_DEVICE T& shared_at(u32 address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+FUSIUM_DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 /// Lets the next kernel in the stream start its own set-up, and waits until the previous one's writes are visible.
 FUSIUM_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -102,6 +106,11 @@ FUSIUM_DEVICE void store_global(void* target, const u32* words, bool wanted) {
                  "r"(int{wanted}), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     if constexpr (kBytes > 16) store_global<kBytes - 16>(static_cast<u8*>(target) + 16, words + 4, wanted);
   }
+}
+
+/// Says that these 128 bytes will not be read again, so that L2 need not write them back.
+FUSIUM_DEVICE void discard_from_l2(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 FUSIUM_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

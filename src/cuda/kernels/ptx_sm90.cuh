@@ -23,10 +23,6 @@ FUSIUM_DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-FUSIUM_DEVICE void named_barrier_wait(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 FUSIUM_DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -143,6 +139,12 @@ FUSIUM_DEVICE void bulk_load(u32 target, Barrier done, const void* source, u32 b
 }
 
 /// Starts bringing a box into L2.
+FUSIUM_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z),
+               "r"(w)
+               : "memory");
+}
+
 FUSIUM_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w, int v) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x), "r"(y),
                "r"(z), "r"(w), "r"(v)
@@ -156,12 +158,40 @@ FUSIUM_DEVICE void tma_store(u32 source, const TensorMap& map, int x, int y, int
                : "memory");
 }
 
+/// With `add`, they are f32, and are added to what is there.
+FUSIUM_DEVICE void bulk_store(void* target, u32 source, u32 bytes, bool add) {
+  if (add) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+                 "r"(source), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
+                 : "memory");
+  }
+}
+
 FUSIUM_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /// Waits until this thread's groups of stores, all but the newest kPending, have read their shared memory.
 template <int kPending>
 FUSIUM_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+/// Waits until all of them have been written, too.
+FUSIUM_DEVICE void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+/// Orders TMA's accesses to global memory with this thread's ordinary ones.
+FUSIUM_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+FUSIUM_DEVICE int load_acquire(const int* flag) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+FUSIUM_DEVICE void store_release(int* flag, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
 /// The reverse of load_matrices.

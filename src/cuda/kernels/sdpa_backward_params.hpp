@@ -1,9 +1,8 @@
 // What the host and the kernels of attention's backward pass agree on.
 //
-// The pass has three main launches. The first settles, for every row, all that the options decide. The other two have
-// one shape: a block keeps a tile of queries or of keys, streams the other side past it, and sums the kept side's
-// gradients in registers. Both compute the scores, which costs seven products where five would do; in return nothing is
-// summed across blocks, so the results repeat bit for bit and need no f32 copy.
+// A first launch settles, for every row, all that the options decide. In the main ones a block keeps a tile of queries
+// or of keys, streams the other side past it, and sums the kept side's gradients in registers. Either there is one for
+// each side, which makes seven products, or the blocks that keep keys also sum dQ between them, which makes five.
 #pragma once
 
 #include "cuda/kernels/sdpa_params.hpp"
@@ -49,6 +48,12 @@ struct alignas(16) TileKeys {
   Range any;
   u64 occupied;  ///< As in RowKeys, for any row.
   u64 uneven;
+
+  /// It holds for a range just if it holds for one of its keys.
+  [[nodiscard]] FUSIUM_PORTABLE bool meets(Range keys, int granule_log2) const {
+    const Range both = any.within(keys);
+    return !both.empty() && (occupied & granules_of(both, granule_log2)) != 0;
+  }
 };
 
 /// 64 rows of one head. A weight is exp2((score - lse) * log2(e) - rest); a row that sees no key has an infinite lse.
@@ -64,9 +69,10 @@ struct alignas(16) TileRows {
   Quick quick[kRows];
   float lse[kRows];
   float rest[kRows];
-  Range ranges[kRows];
+  alignas(16) Range ranges[kRows];
   DropoutRow dropout[kRows];
   int enormous;
+  int summed;  ///< The key up to which the sum of dQ has got.
 };
 
 struct GradientOutput {
@@ -82,6 +88,7 @@ struct SdpaBackwardCommon {
   int heads;
   int group;
   TileRows* tiles;  ///< By head and number.
+  int* drawn;       ///< Counts the pieces that each of the two main launches has handed out.
   SequenceTiles numbers;
   HeadInput q;
   HeadInput k;
@@ -100,6 +107,7 @@ struct SdpaRowsParams {
   SideTensor lse;
   SideTensor lse_rest;
   SideTensor d_lse;
+  GradientOutput dq;  ///< If given, gets zeros in the tiles that see no key. Its rows are whole, aligned vectors.
 };
 
 struct SdpaSinksParams {
@@ -114,9 +122,11 @@ enum class Kept : u8 { queries, keys };
 struct SdpaGradientParams {
   SdpaBackwardCommon common;
   SequenceTiles kept;
-  SdpaSchedule order;     ///< Of the kept tiles: a row is a tile, and a KV head any head of the kept side.
-  GradientOutput first;   ///< dQ or dK.
-  GradientOutput second;  ///< dV.
+  int tiles;           ///< In a stream.
+  SdpaSchedule order;  ///< A row is a bundle of tiles, a split one of them, and a KV head any head of the kept side.
+  GradientOutput dq;
+  GradientOutput dk;
+  GradientOutput dv;
 };
 
 struct SdpaMaskGradientParams {
@@ -124,11 +134,31 @@ struct SdpaMaskGradientParams {
   GradientOutput d_mask;
   /// Of the batch, the heads, the tiles of rows and those of keys: how many the mask has, and how many it is repeated
   /// over.
-  int own[4];
-  int repeats[4];
+  Divisor own[4];
+  Divisor repeats[4];
+  Divisor tiles;
+  SequenceTiles rows;
+  int all_repeats;
+  int splits;
+  int split_repeats;
+  i64 split_stride;  ///< Each split has a d_mask of its own.
+};
+
+struct SdpaMaskJoinParams {
+  static constexpr int kThreads = 256;
+
+  const float* parts;  ///< (split, batch, head, row, column), without the sizes over which the mask is repeated.
+  int splits;
+  int count;  ///< In a split.
+  Divisor heads;
+  Divisor rows;
+  Divisor columns;
+  GradientOutput d_mask;
 };
 
 struct SdpaBackwardSm80Config {
+  static constexpr int kListBytes = 1024;  ///< For the repeats that a mask's gradient will take next.
+
   int element_bytes;
   int head_dim;  ///< Rounded up to 16, and to whole slices.
   int v_dim;
@@ -141,7 +171,7 @@ struct SdpaBackwardSm80Config {
   [[nodiscard]] FUSIUM_PORTABLE constexpr int pitch(int columns) const { return columns * element_bytes + 16; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int row_bytes() const { return pitch(head_dim) + pitch(v_dim); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const {
-    return (16 * warps + streamed) * row_bytes() + static_cast<int>(sizeof(TileRows));
+    return (16 * warps + streamed) * row_bytes() + static_cast<int>(sizeof(TileRows)) + kListBytes;
   }
 };
 

@@ -21,13 +21,14 @@ class SdpaBackwardSm80 {
     const GradientPiece piece = GradientPiece::find<kKept>(p, static_cast<int>(blockIdx.x / kSlices));
     if (piece.written.empty()) return;
     const int own = piece.written.begin + 16 * warp;
+    const GradientOutput& first_output = kKeys ? p.dk : p.dq;
     const float scale = c.rules.factor();
     Tiles::KeptSide::load(c, !kKeys, piece.batch, piece.head, piece.written.begin, piece.live);
     if constexpr (!kKeys) Tiles::load_rows(piece.rows_at(c, piece.head, piece.written.begin));
 
     float first[1][kFirst / 2] = {};
     float second[1][kSecond / 2] = {};
-    GradientSteps<kKept, C.streamed> steps(c, piece);
+    GradientSteps<kKept, C.streamed, C.features.scanned()> steps(c, piece);
     for (GradientStep step; steps.next(step);) {
       __syncthreads();
       Tiles::Streamed::load(c, kKeys, piece.batch, step.head, step.row, piece.other);
@@ -39,17 +40,17 @@ class SdpaBackwardSm80 {
       Tiles::multiply(s, dp, warp);
       const int query = kKeys ? step.row : own;
       const StripSite site{kKeys ? step.head : piece.head, query, kKeys ? own : step.row,
-                           (query - piece.first_query) % TileRows::kRows};
-      ScoreGradients<T, C.features, kKept, C.streamed>(c, piece, Tiles::rows(), site).run(s[0], dp[0], scale, [] {});
-      if (p.first.data != nullptr) add_slice(first, dp[0], Tiles::Streamed::first(), first_column, p.first.columns);
-      if (kKeys && p.second.data != nullptr)
-        add_slice(second, s[0], Tiles::Streamed::second(), first_column, p.second.columns);
+                           (query - piece.written_queries.begin) % TileRows::kRows};
+      ScoreGradients<T, C.features, kKept, C.streamed>(c, piece, Tiles::rows(), site).run(s[0], dp[0], scale);
+      if (first_output.data != nullptr)
+        add_slice(first, dp[0], Tiles::Streamed::first(), first_column, first_output.columns);
+      if (kKeys && p.dv.data != nullptr) add_slice(second, s[0], Tiles::Streamed::second(), first_column, p.dv.columns);
     }
     Tiles::wait();  // A piece without steps has not waited for its own tiles.
 
-    store_gradient<T, C.vectors>(first[0], scale, p.first, piece, own, first_column);
+    store_gradient<T, C.vectors>(first[0], scale, first_output, piece, own, first_column);
     if constexpr (kKeys)
-      store_gradient<T, C.vectors>(second[0], C.features.dropout ? c.rules.dropout.gain : 1, p.second, piece, own,
+      store_gradient<T, C.vectors>(second[0], C.features.dropout ? c.rules.dropout.gain : 1, p.dv, piece, own,
                                    first_column);
   }
 

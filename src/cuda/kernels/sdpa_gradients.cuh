@@ -8,56 +8,67 @@
 namespace fusium::cuda {
 
 /// A tile of queries or keys, with the head of that side.
-struct alignas(16) GradientPiece {
+struct GradientRows {
   int batch;
   int head;
   Range written;  ///< Empty if there is nothing to do.
-  Range live;     ///< The kept side's sequence.
-  Range other;    ///< The streamed side's.
+  Range live;     ///< Its sequence.
+};
+
+/// The tile that a block keeps.
+struct alignas(16) GradientPiece : GradientRows {
+  Range other;            ///< The streamed side's sequence.
+  Range written_queries;  ///< The sequence's TileRows cover these.
   int diagonal;
-  int first_query;  ///< Where the sequence's first TileRows starts.
-  int first_tile;   ///< Its number.
+  int first_tile;  ///< The number of the first of those.
 
   template <Kept kKept>
   static FUSIUM_DEVICE GradientPiece find(const SdpaGradientParams& p, int index) {
-    const SdpaBackwardCommon& c = p.common;
-    const SdpaWork work = p.order.place(index, p.order.batch, {0, p.order.tiles, 1});
+    const SdpaWork work = p.order.place(index, p.order.batch, {0, p.order.tiles, p.order.splits});
     // Under a causal mask the last queries have the most to do, and the first keys.
-    const int tile = kKept == Kept::queries ? work.row : p.order.tiles - 1 - work.row;
-    const auto [batch, written] = p.kept.at(work.batch * p.order.tiles + tile);
-    return of<kKept>(c, batch, work.kv_head, written);
+    const int from_end = work.row * p.order.splits + work.split;
+    const int tile = kKept == Kept::queries ? from_end : p.order.tiles * p.order.splits - 1 - from_end;
+    if (tile >= p.tiles) return {};
+    const auto [batch, written] = p.kept.at(work.batch * p.tiles + tile);
+    return of<kKept>(p.common, batch, work.kv_head, written);
   }
 
   template <Kept kKept>
   static FUSIUM_DEVICE GradientPiece of(const SdpaBackwardCommon& c, int batch, int head, Range written) {
     const Visibility v = c.sequences.at(batch);
-    return {batch,
-            head,
-            written,
-            kKept == Kept::queries ? v.rows : v.keys,
+    return {{batch, head, written, kKept == Kept::queries ? v.rows : v.keys},
             kKept == Kept::queries ? v.keys : v.rows,
+            c.sequences.queries.written(batch, c.numbers.batch),
             v.diagonal,
-            c.sequences.queries.written(batch, c.numbers.batch).begin,
             c.numbers.first_of(batch)};
   }
 
-  FUSIUM_DEVICE const TileRows& rows_at(const SdpaBackwardCommon& c, int query_head, int query) const {
-    return c.tiles_of(query_head)[first_tile + (query - first_query) / TileRows::kRows];
+  FUSIUM_DEVICE TileRows& rows_at(const SdpaBackwardCommon& c, int query_head, int query) const {
+    return c.tiles_of(query_head)[first_tile + static_cast<u32>(query - written_queries.begin) / TileRows::kRows];
   }
 };
 
 /// The streamed side's head and first row, for one step.
 struct GradientStep {
+  /// Of a tile of queries, as the kept keys find it.
+  enum Flag : u32 {
+    kOpens = 1,   ///< It sees no earlier key.
+    kCloses = 2,  ///< It sees no later one.
+    kUneven = 4,  ///< The mask has to be read.
+  };
+
   int head;
   int row;
+  u32 flags;
 };
 
-/// The steps that a piece needs, of kRows streamed rows each. The whole warp calls it.
-template <Kept kKept, int kRows>
+/// The steps that a piece needs, of kRows streamed rows each. The whole warp calls it. kScanned is whether a
+/// mask has been scanned.
+template <Kept kKept, int kRows, bool kScanned>
 class GradientSteps;
 
-template <int kRows>
-class GradientSteps<Kept::queries, kRows> {
+template <int kRows, bool kScanned>
+class GradientSteps<Kept::queries, kRows, kScanned> {
  public:
   FUSIUM_DEVICE GradientSteps(const SdpaBackwardCommon& c, const GradientPiece& piece)
       : c_(c), head_(piece.head / c.group) {
@@ -70,7 +81,7 @@ class GradientSteps<Kept::queries, kRows> {
 
   FUSIUM_DEVICE bool next(GradientStep& step) {
     if (keys_.empty()) return false;
-    step = {head_, next_occupied(keys_.begin, occupied_, c_.granule_log2)};
+    step = {head_, next_occupied(keys_.begin, occupied_, c_.granule_log2), 0};
     keys_.begin = step.row + kRows;
     return step.row < keys_.end;
   }
@@ -82,43 +93,79 @@ class GradientSteps<Kept::queries, kRows> {
   u64 occupied_;
 };
 
-/// The lanes look at 32 steps at a time, for each head of the group.
-template <int kRows>
-class GradientSteps<Kept::keys, kRows> {
+/// From the last queries to the first, with all heads of the group at each, so that blocks which start together under a
+/// causal mask stay together. The lanes look at 64 tiles at once: of one head, unless the mask differs between heads.
+template <int kRows, bool kScanned>
+class GradientSteps<Kept::keys, kRows, kScanned> {
  public:
   FUSIUM_DEVICE GradientSteps(const SdpaBackwardCommon& c, const GradientPiece& piece)
-      : c_(c), piece_(piece), head_(piece.head * c.group), heads_left_(c.group), row_(piece.first_query - 32 * kRows) {}
+      : c_(c), piece_(piece), first_(ceil_div(piece.other.end - piece.written_queries.begin, kRows) * heads_apart()) {}
 
   FUSIUM_DEVICE bool next(GradientStep& step) {
     while (found_ == 0) {
-      row_ += 32 * kRows;
-      if (row_ >= piece_.other.end) {
-        if (--heads_left_ <= 0) return false;
-        ++head_;
-        row_ = piece_.first_query;
-      }
-      const Range keys = piece_.written.within(piece_.live);
-      const int query = row_ + lane_index() * kRows;
-      bool meets = false;
-      if (query < piece_.other.end && !keys.empty()) {
-        const TileKeys seen = piece_.rows_at(c_, head_, query).keys;
-        meets = !seen.any.within(keys).empty() && (seen.occupied & granules_of(keys, c_.granule_log2)) != 0;
-      }
-      found_ = __ballot_sync(kWholeWarp, meets);
+      if (first_ <= 0) return false;
+      first_ -= 64;
+      look();
     }
-    step = {head_, row_ + lowest_bit(found_) * kRows};
-    found_ &= found_ - 1;
+    const int bit = 63 - __clzll(static_cast<i64>(found_));
+    step = step_at(first_ + bit);
+    step.head += member_;
+    step.flags = __shfl_sync(kWholeWarp, flags_, bit % 32) >> (bit / 32 * 8) & 0xff;
+    member_ += heads_apart();
+    if (member_ == c_.group) {
+      member_ = 0;
+      found_ ^= u64{1} << bit;
+    }
     return true;
   }
 
  private:
+  FUSIUM_DEVICE int heads_apart() const { return kScanned && c_.rules.mask.strides.head != 0 ? c_.group : 1; }
+
+  FUSIUM_DEVICE GradientStep step_at(u32 number) const {
+    const u32 tile = heads_apart() == 1 ? number : number / c_.group;
+    return {static_cast<int>(piece_.head * c_.group + number - tile * heads_apart()),
+            static_cast<int>(piece_.written_queries.begin + tile * kRows), 0};
+  }
+
+  FUSIUM_DEVICE void look() {
+    TileKeys seen[2];
+    FUSIUM_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const GradientStep step = step_at(greater(first_ + 32 * i + lane_index(), 0));
+      if constexpr (kScanned) {
+        seen[i] = piece_.rows_at(c_, step.head, step.row).keys;
+      } else {
+        const Visibility band{piece_.other, piece_.live, piece_.diagonal, c_.sequences.left, c_.sequences.right};
+        seen[i] = {.any = band.of({step.row, step.row + kRows}), .occupied = ~u64{0}, .uneven = ~u64{0}};
+      }
+    }
+    const Range keys = piece_.written.within(piece_.live);
+    const int log2 = c_.granule_log2;
+    flags_ = 0;
+    FUSIUM_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const bool meets = first_ + 32 * i + lane_index() >= 0 && seen[i].meets(keys, log2);
+      found_ |= u64{__ballot_sync(kWholeWarp, meets)} << (32 * i);
+      if (!meets) continue;
+      flags_ |= ((seen[i].meets({0, keys.begin}, log2) ? 0 : GradientStep::kOpens) |
+                 (seen[i].meets({keys.end, Sequences::kUnbounded}, log2) ? 0 : GradientStep::kCloses) |
+                 ((seen[i].uneven & granules_of(keys, log2)) == 0 ? 0 : GradientStep::kUneven))
+                << (8 * i);
+    }
+  }
+
   const SdpaBackwardCommon& c_;
   const GradientPiece& piece_;
-  int head_;
-  int heads_left_;
-  int row_;
-  u32 found_ = 0;
+  int first_;  ///< The number of the tile that bit 0 stands for.
+  int member_ = 0;
+  u64 found_ = 0;
+  u32 flags_ = 0;  ///< A byte for each of this lane's two tiles.
 };
+
+/// Has ScoreGradients read the mask from global memory. In its place may stand a function that takes another, `use`,
+/// and calls use(i, the mask's value) for each of a strip's registers.
+struct MaskInMemory {};
 
 /// Where a strip of 16 kept rows and kColumns streamed ones lies.
 struct StripSite {
@@ -141,12 +188,18 @@ class ScoreGradients {
                                StripSite site)
       : c_(c), piece_(piece), rows_(rows), site_(site) {}
 
+  FUSIUM_DEVICE void run(float (&s)[kCount], float (&dp)[kCount], float scale) const {
+    run(s, dp, scale, MaskInMemory{}, [] {});
+  }
+
   /// arrive() waits for the products, after what they can hide has been started.
-  template <class Arrive>
-  FUSIUM_DEVICE void run(float (&s)[kCount], float (&dp)[kCount], float scale, Arrive arrive) const {
-    const Range keys{site_.key, site_.key + (kByColumn ? 16 : kColumns)};
-    const bool edge = __any_sync(kWholeWarp, keys.begin < rows_.keys.all.begin || keys.end > rows_.keys.all.end);
+  template <class Mask, class Arrive>
+  FUSIUM_DEVICE void run(float (&s)[kCount], float (&dp)[kCount], float scale, Mask mask, Arrive arrive) const {
+    const bool edge = __any_sync(kWholeWarp, (keys().begin < rows_.keys.all.begin) | (keys().end > rows_.keys.all.end));
     const bool enormous = sizeof(T) == 4 || __any_sync(kWholeWarp, rows_.enormous != 0);
+    const bool uneven =
+        F.masked() && __any_sync(kWholeWarp, (keys().begin < c_.sequences.keys.size) &
+                                                 ((rows_.keys.uneven & granules_of(keys(), c_.granule_log2)) != 0));
     const Quick own[2] = {rows_.quick[row_of(0)], rows_.quick[row_of(2)]};
     const auto quick_of = [&](int i) {
       if constexpr (!kByColumn) return own[half_of(i)];
@@ -177,12 +230,20 @@ class ScoreGradients {
       for (float& score : s) score = __fmul_rn(score, factor);
       factor = 1;
     }
-    if constexpr (F.masked()) apply_mask(s, dp, keys, factor);
+    if constexpr (F.masked()) apply_mask(s, dp, mask, uneven, factor);
     if constexpr (F.alibi) {
       const float slope = c_.rules.slopes.at(piece_.batch, site_.head);
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; ++i)
         s[i] = fmaf(-slope, fabsf(static_cast<float>(key_of(i) - query_of(i) - piece_.diagonal)), s[i]);
+    }
+
+    if (edge) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const Range seen = rows_.ranges[row_of(i)];
+        s[i] = (key_of(i) < seen.begin) | (key_of(i) >= seen.end) ? -infinity() : s[i];
+      }
     }
 
     const auto weigh = [&](auto exponent) {
@@ -197,19 +258,52 @@ class ScoreGradients {
     } else {
       weigh([&](int i) { return fmaf(s[i], factor * kLog2E, -quick_of(i).offset); });
     }
-    if (edge) {
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        if (!rows_.ranges[row_of(i)].holds(key_of(i))) s[i] = dp[i] = 0;
-      }
-    }
     if constexpr (F.dropout && kByColumn) {
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; ++i) s[i] = keeps(i) ? s[i] : 0;
     }
   }
 
+  /// Adds to a mask's gradient, given the mask.
+  template <class Arrive>
+  FUSIUM_DEVICE void add_to(float* sums, float (&s)[kCount], float (&dp)[kCount], const float (&mask)[kCount],
+                            Arrive arrive) const {
+    const auto give_mask = [&](auto use) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i) use(i, mask[i]);
+    };
+    run(s, dp, c_.rules.factor(), give_mask, arrive);
+    FUSIUM_UNROLL
+    for (int i = 0; i < kCount; ++i) sums[i] += dp[i];
+  }
+
+  /// From global memory. Values outside the tensor are arbitrary.
+  template <class Use>
+  FUSIUM_DEVICE void read_mask(Use use) const {
+    constexpr int kBytes = bits_of(F.mask) / 8;
+    const SideTensor& mask = c_.rules.mask;
+    const u8* const head = static_cast<const u8*>(mask.data) + mask.strides.at(piece_.batch, site_.head, 0) * kBytes;
+    const int last_query = c_.sequences.queries.size - 1;
+    const int last_key = c_.sequences.keys.size - 1;
+    const auto row_at = [&](int i) {
+      return head + static_cast<u32>(lesser(query_of(i), last_query)) * (mask.strides.row * kBytes);
+    };
+    const auto read_all = [&](auto value_of) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i) use(i, value_of(i));
+    };
+    if (mask.strides.column == 1 && keys().end - 1 <= last_key) {
+      const auto own = static_cast<u32>(key_of(0) * kBytes);
+      read_all([&](int i) { return read_element(row_at(i) + own, F.mask, kByColumn ? 8 * half_of(i) : column_of(i)); });
+    } else {
+      read_all([&](int i) {
+        return read_element(row_at(i), F.mask, static_cast<u32>(lesser(key_of(i), last_key)) * mask.strides.column);
+      });
+    }
+  }
+
  private:
+  FUSIUM_DEVICE Range keys() const { return {site_.key, site_.key + (kByColumn ? 16 : kColumns)}; }
   static FUSIUM_DEVICE int along(int i) { return lane_column() + column_of(i); }
   static FUSIUM_DEVICE int query_offset(int i) { return kByColumn ? along(i) : lane_row(half_of(i)); }
   FUSIUM_DEVICE int row_of(int i) const { return site_.row + query_offset(i); }
@@ -218,40 +312,22 @@ class ScoreGradients {
   FUSIUM_DEVICE bool keeps(int i) const { return c_.rules.dropout.keeps(rows_.dropout[row_of(i)], key_of(i)); }
 
   /// An additive mask takes the factor in, with the forward pass's rounding.
-  FUSIUM_DEVICE void apply_mask(float (&s)[kCount], float (&dp)[kCount], Range keys, float& factor) const {
-    const SideTensor& mask = c_.rules.mask;
+  template <class Mask>
+  FUSIUM_DEVICE void apply_mask(float (&s)[kCount], float (&dp)[kCount], Mask mask, bool uneven, float& factor) const {
     constexpr bool kAdds = F.mask != Kind::boolean;
-    const bool reads =
-        keys.begin < c_.sequences.keys.size && (rows_.keys.uneven & granules_of(keys, c_.granule_log2)) != 0;
-    if (__any_sync(kWholeWarp, reads)) {
-      constexpr int kBytes = bits_of(F.mask) / 8;
-      const auto apply = [&](auto value_of) {
-        FUSIUM_UNROLL
-        for (int i = 0; i < kCount; ++i) {
-          const float value = value_of(i);
-          if constexpr (kAdds) {
-            s[i] = fmaf(s[i], factor, value);
-          } else if (value == 0) {
-            s[i] = -infinity();
-            dp[i] = 0;
-          }
+    if (uneven) {
+      const auto use = [&](int i, float value) {
+        if constexpr (kAdds) {
+          s[i] = fmaf(s[i], factor, value);
+        } else if (value == 0) {
+          s[i] = -infinity();
+          dp[i] = 0;
         }
       };
-      const u8* const head = static_cast<const u8*>(mask.data) + mask.strides.at(piece_.batch, site_.head, 0) * kBytes;
-      const int last_query = c_.sequences.queries.size - 1;
-      const int last_key = c_.sequences.keys.size - 1;
-      const auto row_at = [&](int i) {
-        return head + static_cast<u32>(lesser(query_of(i), last_query)) * (mask.strides.row * kBytes);
-      };
-      if (mask.strides.column == 1 && keys.end - 1 <= last_key) {
-        const int own = key_of(0) * kBytes;
-        apply([&](int i) {
-          return read_element(row_at(i) + static_cast<u32>(own), F.mask, kByColumn ? 8 * half_of(i) : column_of(i));
-        });
+      if constexpr (kSame<Mask, MaskInMemory>) {
+        read_mask(use);
       } else {
-        apply([&](int i) {
-          return read_element(row_at(i), F.mask, static_cast<u32>(lesser(key_of(i), last_key)) * mask.strides.column);
-        });
+        mask(use);
       }
     } else if constexpr (kAdds) {
       FUSIUM_UNROLL
@@ -282,7 +358,7 @@ FUSIUM_DEVICE void to_operand(const float (&values)[kCount], u32 (&words)[kCount
 /// Stores a strip of a gradient times `factor`, from its row `first` and its column `first_column` on.
 template <class T, bool kVectors, int kCount>
 FUSIUM_DEVICE void store_gradient(float (&sums)[kCount], float factor, const GradientOutput& output,
-                                  const GradientPiece& piece, int first, int first_column = 0) {
+                                  const GradientRows& piece, int first, int first_column = 0) {
   if (output.data == nullptr) return;
   const int own = first + static_cast<int>(fresh_lane_index() / 4);
   const bool live[2] = {piece.live.holds(own), piece.live.holds(own + 8)};

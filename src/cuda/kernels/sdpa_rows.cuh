@@ -12,13 +12,14 @@ class SdpaRows {
  public:
   using Params = SdpaRowsParams;
   static constexpr int kMaxThreads = Params::kThreads;
-  static constexpr int kMinBlocks = 4;
+  static constexpr int kMinBlocks = 6;
 
   static FUSIUM_DEVICE void run(const Params& p) {
     const SdpaBackwardCommon& c = p.common;
     const auto head = static_cast<int>(blockIdx.x % c.heads);
     const auto number = static_cast<int>(blockIdx.x / c.heads);
     wait_for_previous_kernel();
+    if (blockIdx.x == 0 && threadIdx.x < 2) c.drawn[threadIdx.x] = 0;
     const auto [batch, written] = c.numbers.at(number);
     if (written.empty()) return;
     const Visibility visibility = c.sequences.at(batch);
@@ -33,12 +34,13 @@ class SdpaRows {
     float rest = 0;
     float delta = 0;
     if (live) {
-      const float product = dot(p, batch, head, position);
       const Range band = visibility.of(position);
+      lse = p.lse.at(batch, head, position);
+      if (p.lse_rest.data != nullptr) rest = p.lse_rest.at(batch, head, position);
+      const float product = dot(p, batch, head, position);
+      rest *= kLog2E;
       own = p.summaries.data != nullptr ? p.summaries.data[p.summaries.strides.at(batch, head, position)].within(band)
                                         : RowKeys{band, ~u64{0}, c.rules.mask.data != nullptr ? ~u64{0} : 0};
-      lse = p.lse.at(batch, head, position);
-      if (p.lse_rest.data != nullptr) rest = p.lse_rest.at(batch, head, position) * kLog2E;
       if (p.d_lse.data != nullptr && lse != -infinity() && threadIdx.x % 4 == 0)
         delta = -p.d_lse.at(batch, head, position);
       if (!own.range.empty()) delta += product;
@@ -55,17 +57,30 @@ class SdpaRows {
     }
 
     TileKeys keys{{0, Sequences::kUnbounded}, kNoKeys, 0, 0};
-    if (!idle) keys = {own.range, own.range, own.occupied & granules_of(own.range, c.granule_log2), own.uneven};
+    if (!own.range.empty())
+      keys = {own.range, own.range, own.occupied & granules_of(own.range, c.granule_log2), own.uneven};
     TileKeys* const warps = &shared_at<TileKeys>(shared_base());
     keys = join_lanes(keys);
     if (lane_index() == 0) warps[threadIdx.x / 32] = keys;
     const int enormous = __syncthreads_or(!idle && !(fabsf(lse) < 512));
-    if (threadIdx.x == 0) tile.enormous = enormous;
     keys = join_lanes(warps[lane_index() % (kMaxThreads / 32)]);
-    if (threadIdx.x == 0) tile.keys = {keys.all.within(keys.any), keys.any, keys.occupied, keys.uneven};
+    if (threadIdx.x == 0) {
+      tile.keys = {keys.all.within(keys.any), keys.any, keys.occupied, keys.uneven};
+      tile.enormous = enormous;
+      tile.summed = 0;
+    }
+    if (p.dq.data == nullptr || position >= written.end || keys.meets(visibility.keys, c.granule_log2)) return;
+    auto* const dq = reinterpret_cast<uint4*>(static_cast<T*>(p.dq.data) + p.dq.strides.at(batch, head, position));
+    for (u32 i = threadIdx.x % 4; i < p.dq.columns * sizeof(T) / 16; i += 4) dq[i] = {};
   }
 
  private:
+  template <class Element, int kCount>
+  union Elements {
+    u32 words[ceil_div<int>(kCount * sizeof(Element), 4)];
+    Element at[kCount];
+  };
+
   static FUSIUM_DEVICE TileKeys join_lanes(const TileKeys& own) {
     return {{__reduce_max_sync(kWholeWarp, own.all.begin), __reduce_min_sync(kWholeWarp, own.all.end)},
             warp_hull(own.any),
@@ -76,22 +91,26 @@ class SdpaRows {
   /// This thread's quarter of dO . O.
   static FUSIUM_DEVICE float dot(const Params& p, int batch, int head, int position) {
     constexpr int kAtOnce = kVectors ? 16 / sizeof(T) : 1;
-    struct alignas(kAtOnce * sizeof(T)) Gradients {
-      T at[kAtOnce];
-    };
-    struct alignas(lesser<int>(kAtOnce * sizeof(Out), 16)) Outputs {
-      Out at[kAtOnce];
-    };
+    using Gradients = Elements<T, kAtOnce>;
+    using Outputs = Elements<Out, kAtOnce>;
     const HeadInput& d_o = p.common.d_o;
     const T* const gradients = static_cast<const T*>(d_o.data) + d_o.strides.at(batch, head, position);
     const Out* const outputs = static_cast<const Out*>(p.o.data) + p.o.strides.at(batch, head, position);
     float sum = 0;
-#pragma unroll 4
-    for (int column = static_cast<int>(threadIdx.x % 4) * kAtOnce; column < d_o.columns; column += 4 * kAtOnce) {
-      const auto a = *reinterpret_cast<const Gradients*>(gradients + column * d_o.strides.column);
-      const auto b = *reinterpret_cast<const Outputs*>(outputs + column * p.o.strides.column);
+#pragma unroll 1
+    for (int first = static_cast<int>(threadIdx.x % 4) * kAtOnce; first < d_o.columns; first += 8 * kAtOnce) {
+      Gradients a[2] = {};
+      Outputs b[2] = {};
       FUSIUM_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) sum = fmaf(widen(a.at[i]), widen(b.at[i]), sum);
+      for (int j = 0; j < 2; ++j) {
+        const int column = first + 4 * kAtOnce * j;
+        const bool exists = column < d_o.columns;
+        load_global<kAtOnce * sizeof(T)>(a[j].words, gradients + column * (kVectors ? 1 : d_o.strides.column), exists);
+        load_global<kAtOnce * sizeof(Out)>(b[j].words, outputs + column * (kVectors ? 1 : p.o.strides.column), exists);
+      }
+      FUSIUM_UNROLL
+      for (int i = 0; i < 2 * kAtOnce; ++i)
+        sum = fmaf(widen(a[i / kAtOnce].at[i % kAtOnce]), widen(b[i / kAtOnce].at[i % kAtOnce]), sum);
     }
     return sum;
   }

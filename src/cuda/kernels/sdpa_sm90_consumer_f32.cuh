@@ -108,13 +108,7 @@ class SdpaConsumerF32 {
 
   FUSIUM_DEVICE void multiply_outputs(float (&o)[kOutputs], const typename Block::Rows::Weights& weights) {
     u32 p[3][kKeys / 4];
-    FUSIUM_UNROLL
-    for (int i = 0; i < kKeys / 4; ++i) {
-      u32 planes[3];
-      split_planes<true>(__uint_as_float(weights[2 * i]), __uint_as_float(weights[2 * i + 1]), planes);
-      FUSIUM_UNROLL
-      for (int plane = 0; plane < 3; ++plane) p[plane][i] = planes[plane];
-    }
+    split_strip<true>(weights, p);
     FUSIUM_UNROLL
     for (auto& plane : p) pin(plane);
     float sums[kOutputs];

@@ -59,4 +59,12 @@ struct SwizzledTile {
   u32 start_;  ///< In the descriptor's units, which leaves one addition for each use.
 };
 
+/// Issues sums = a b^T, over the first kColumns of two tiles of 16-bit rows.
+template <class T, int kColumns, int kSums, class A, class B>
+FUSIUM_DEVICE void multiply_rows(float (&sums)[kSums], A a, B b) {
+  FUSIUM_UNROLL
+  for (int step = 0; step < kColumns / 16; ++step)
+    Wgmma<T, 2 * kSums>::template run<Major::k, Major::k>(sums, a.k_major(step), b.k_major(step), step > 0);
+}
+
 }  // namespace fusium::cuda

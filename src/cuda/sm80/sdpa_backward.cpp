@@ -17,6 +17,7 @@ Program plan(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
   }
   Program program;
   const BackwardFrame frame(p, gpu, program);
+  frame.add_mask_gradient_sm80(gpu, program);
   for (const Kept kept : {Kept::keys, Kept::queries}) {
     const auto side = frame.side(kept, 16 * c.warps, 2 * gpu.multiprocessors);
     if (!side) continue;
