@@ -19,7 +19,11 @@ struct PageTable {
   /// `key` is less than the table's capacity.
   [[nodiscard]] FUSIUM_PORTABLE TokenPlace locate(int batch, int key) const {
     if (pages.data == nullptr) return {batch, key};
-    return {pages.clamped(batch, key >> size_log2, 0, pool - 1), key & ((1 << size_log2) - 1)};
+    return in_page(pages.at(batch, key >> size_log2), key);
+  }
+  /// Given the table's entry for that key.
+  [[nodiscard]] FUSIUM_PORTABLE TokenPlace in_page(i64 entry, int key) const {
+    return {static_cast<int>(lesser<i64>(greater<i64>(entry, 0), pool - 1)), key & ((1 << size_log2) - 1)};
   }
 };
 

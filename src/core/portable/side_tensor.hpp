@@ -81,9 +81,11 @@ struct IndexTensor {
   i64 column_stride;
   bool wide;  ///< s64.
 
+  [[nodiscard]] FUSIUM_PORTABLE const void* address(i64 b, i64 column) const {
+    return static_cast<const int*>(data) + (b * batch_stride + column * column_stride) * (wide ? 2 : 1);
+  }
   [[nodiscard]] FUSIUM_PORTABLE i64 at(i64 b, i64 column = 0) const {
-    const i64 index = b * batch_stride + column * column_stride;
-    return wide ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
+    return wide ? *static_cast<const i64*>(address(b, column)) : *static_cast<const int*>(address(b, column));
   }
   [[nodiscard]] FUSIUM_PORTABLE int clamped(i64 b, i64 column, int low, int high) const {
     return static_cast<int>(lesser<i64>(greater(at(b, column), low), high));

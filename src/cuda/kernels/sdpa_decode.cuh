@@ -35,24 +35,24 @@ class SdpaDecode {
     const auto after = [&](int key) { return steps.next(key + (kWarps - warp) * kKeys) + warp * kKeys; };
     int key = work.key_begin + warp * kKeys;
     int ahead = key;
-    const auto own_place = [&](int first) {
-      const int own = first + lane_index() % kKeys;
-      return !F.paged || own < work.key_end ? Pieces<F>::locate(c, work.batch, own) : TokenPlace{};
-    };
+    PageLookup lookup(c, work, ahead);
+    TokenPlace fetched[C.stages - 1] = {};  // The newest first. Scales are fetched one tile ahead, and so for the last.
     const auto fetch_factors = [&](int first) {
-      const TokenPlace place = own_place(first);
+      const TokenPlace place = F.paged ? fetched[C.stages - 2] : TokenPlace{work.batch, first + lane_index() % kKeys};
       k.fetch_factors(first, place);
       v.fetch_factors(first, place);
     };
-    TokenPlace place_ahead = own_place(ahead);
     const auto fetch = [&](int stage) {
+      FUSIUM_UNROLL
+      for (int i = C.stages - 2; i > 0; --i) fetched[i] = fetched[i - 1];
+      fetched[0] = lookup.place(c, ahead);
       if (ahead < work.key_end) {
-        k.fetch(shared + stage * kStageBytes, ahead, place_ahead);
-        if constexpr (!C.v_in_k) v.fetch(shared + stage * kStageBytes + kVOffset, ahead, place_ahead);
+        k.fetch(shared + stage * kStageBytes, ahead, fetched[0]);
+        if constexpr (!C.v_in_k) v.fetch(shared + stage * kStageBytes + kVOffset, ahead, fetched[0]);
         ahead = after(ahead);
       }
       commit_copies();
-      place_ahead = own_place(ahead);
+      lookup = PageLookup(c, work, ahead);
     };
 #pragma unroll 1
     for (int stage = 0; stage + 1 < C.stages; ++stage) fetch(stage);
@@ -113,6 +113,29 @@ class SdpaDecode {
   using Rows = Strip<T, F, kKeys>;
   using K = DecodeStream<T, F, C.k, kKeys>;
   using V = DecodeStream<T, F, C.v, kKeys>;
+
+  /// The page of this lane's key in a tile, on its way from the table. Nothing waits for it before place().
+  class PageLookup {
+   public:
+    FUSIUM_DEVICE PageLookup(const SdpaCommon& c, const Work& work, int first) {
+      if constexpr (F.paged) {
+        const int key = first + lane_index() % kKeys;
+        const IndexTensor& table = c.pages.pages;
+        const auto* const entry = static_cast<const u32*>(table.address(work.batch, key >> c.pages.size_log2));
+        load_global<4>(&low_, entry, key < work.key_end);
+        load_global<4>(&high_, entry + 1, key < work.key_end && table.wide);
+      }
+    }
+
+    FUSIUM_DEVICE TokenPlace place(const SdpaCommon& c, int first) const {
+      const i64 page = c.pages.pages.wide ? static_cast<i64>(u64{high_} << 32 | low_) : static_cast<int>(low_);
+      return c.pages.in_page(page, first + lane_index() % kKeys);
+    }
+
+   private:
+    u32 low_ = 0;
+    u32 high_ = 0;
+  };
 
   static FUSIUM_DEVICE u32 warp_memory(int warp) { return shared_base() + 16 * C.q_pitch() + warp * C.warp_bytes(); }
 
