@@ -133,8 +133,8 @@ class FUSIUM_API Graph {
   WeightedGradients conv_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
                                   const ConvOptions& options = {});
 
-  /// An elementwise node runs inside the linear, conv or elementwise node that makes its input, if nothing else needs
-  /// that.
+  /// An elementwise node runs inside the linear, conv or elementwise node that makes its input, and takes it unrounded.
+  /// If that is also an output, or a later node reads it too, the same kernel stores it.
   Tensor unary(Op op, const Tensor& x, std::optional<double> a = {}, std::optional<double> b = {});
   /// x OP alpha * other, in x's type. The two broadcast against each other.
   Tensor binary(Op op, const Tensor& x, const Tensor& other, double alpha = 1);

@@ -23,12 +23,13 @@ def weighted(
     geometry: Geometry | None,
     tf32: bool,
     out: Any,
+    kept: Sequence[int] = (),
     /,
 ) -> list[Any]: ...
 def weighted_gradient(
     host: Host, which: int, dy: Any, x: Any, weight: Any, geometry: Geometry | None, tf32: bool, out: Any, /
 ) -> list[Any]: ...
-def post_op(
+def post_op_gradient(
     host: Host, op: tuple[str, float | None, float | None], x: Any, other: Any, dy: Any, of_other: bool, out: Any, /
 ) -> list[Any]: ...
 def devices() -> list[tuple[str, str]]: ...

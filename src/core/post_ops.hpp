@@ -26,9 +26,11 @@ struct PostStep {
   double a = 0;
   double b = 0;
   bool reversed = false;            ///< A binary step computes (a * other) OP x instead.
-  TensorDesc other{};               ///< A binary step's operand, broadcast to the shape of the problem's output.
-  bool reads_output = false;        ///< Whether the operand is the output, which therefore cannot hold partial sums.
+  TensorDesc other{};               ///< The operand, broadcast to the shape of the problem's output.
   PostForm form = PostForm::value;  ///< Only values are ever `reversed`.
+
+  /// Such a step is never the last, and no other reads its operand.
+  [[nodiscard]] bool keeps() const { return form == PostForm::kept; }
 };
 
 /// The operand of step i is the problem's operand kFirstOther + i.

@@ -39,7 +39,7 @@ std::array<Epilogue::Loop, 5> Epilogue::loops_for(const Block& block) const {
     Loop& last = loops[greater(count - 1, 0)];
     const auto follows = [&](const auto& strides) { return strides[d] == strides[last.dimension] * last.size; };
     const auto operand_follows = [&](const PostStep& step) {
-      return !is_binary(step.kind) || follows(step.other.strides);
+      return !(is_binary(step.kind) || step.keeps()) || follows(step.other.strides);
     };
     if (count > 0 && follows(block.strides) && follows(y_.strides) && std::ranges::all_of(post_, operand_follows)) {
       last.size *= block.size[d];
@@ -99,10 +99,12 @@ void Epilogue::finish(const Walk& walk, const Extents& position, const Strip& st
   };
   const Matrix y = matrix_of({walk.y, y_.dtype}, y_.strides, walk.block.origin);
   const Matrix held{strip.start, strip.pitch, 1};
+  const auto in_memory = [&](std::size_t i) {
+    return matrix_of({walk.others[i], post_[i].other.dtype}, post_[i].other.strides, walk.block.origin);
+  };
   const auto operand_of = [&](std::size_t i) {
-    const TensorDesc& desc = post_[i].other;
-    const Matrix other = matrix_of({walk.others[i], desc.dtype}, desc.strides, walk.block.origin);
-    if (desc.dtype == held.start.dtype && other.column_stride <= 1) return other;
+    const Matrix other = in_memory(i);
+    if (other.start.dtype == held.start.dtype && other.column_stride <= 1) return other;
     // What is broadcast is converted once, and stays broadcast.
     const bool one_row = other.row_stride == 0;
     const bool one_column = other.column_stride == 0;
@@ -117,12 +119,16 @@ void Epilogue::finish(const Walk& walk, const Extents& position, const Strip& st
 
   alignas(double) std::array<std::byte, sizeof(double)> zero{};
   for (std::size_t i = 0; i < post_.size(); ++i) {
+    if (post_[i].keeps()) {
+      copy_to(x, in_memory(i));
+      continue;
+    }
     const bool binary = is_binary(post_[i].kind);
     // Adding minus zero changes no value.
     const Matrix other = binary ? operand_of(i) : Matrix{{zero.data(), held.start.dtype}, 0, 0};
     const double alpha = binary ? post_[i].a : -1;
     if (post_[i].kind == PostKind::add && post_[i].form == PostForm::value && i + 1 < post_.size() &&
-        !is_binary(post_[i + 1].kind))
+        !is_binary(post_[i + 1].kind) && !post_[i + 1].keeps())
       ++i;
     const bool finishes = i + 1 == post_.size() && suits_passes(y) && strip.columns >= kernels_.lanes;
     kernels_.apply({.step = post_[i],

@@ -36,6 +36,12 @@ std::string to_source(Access access) { return fmt::format("Access({})", fmt::und
 std::string chain_type(const PostChain& post, const std::function<Access(const TensorDesc&)>& access_of) {
   std::vector<std::string> steps;
   for (const PostStep& step : post) {
+    if (step.keeps()) {
+      Access access = access_of(step.other);
+      if (access == Access::channel || access == Access::channel_pairs) access = Access::elements;  // It has one pixel.
+      steps.push_back(fmt::format("Keep<{}, {}>", to_string(step.other.dtype), to_source(access)));
+      continue;
+    }
     const std::string_view name = to_string(static_cast<Op>(step.kind));
     const std::string form =
         step.form == PostForm::value ? "" : fmt::format(", PostForm({})", fmt::underlying(step.form));

@@ -28,7 +28,7 @@ bool is_per_channel(const TensorDesc& desc);
 
 std::string to_source(Access access);
 
-/// access_of(operand) says how the kernel is to read it.
+/// access_of(operand) says how the kernel is to read or write it.
 std::string chain_type(const PostChain& post, const std::function<Access(const TensorDesc&)>& access_of);
 
 class ChainBinder {

@@ -91,7 +91,6 @@ PostChain TailOperands::chain() const {
                      .b = link.b,
                      .reversed = link.reversed,
                      .other = descs[2 + chain.size()],
-                     .reads_output = accumulates,
                      .form = link.form});
   }
   return chain;

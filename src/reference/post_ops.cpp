@@ -109,6 +109,10 @@ void for_each_output(const TensorDesc& y, std::byte* data, const PostChain& post
       double x = value_at(index);
       for (std::size_t i = 0; i < post.size(); ++i) {
         const PostStep& step = post[i];
+        if (step.keeps()) {
+          store_element(others[i], step.other.dtype, offset_of(step.other, index), x);
+          continue;
+        }
         if (!is_binary(step.kind)) {
           x = evaluate(step, x, step.a, step.b);
           continue;

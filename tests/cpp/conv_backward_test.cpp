@@ -19,7 +19,7 @@ std::vector<ConvCase> backward_cases() {
   std::vector<ConvCase> cases = conv_cases();
   std::erase_if(cases, [](const ConvCase& c) {
     const bool large = c.name.find("_tiles") != std::string::npos || c.name.starts_with("linear_many_rows");
-    return large || (c.values != Values::normal && c.values != Values::positive);
+    return large || c.name.starts_with("keeps_") || (c.values != Values::normal && c.values != Values::positive);
   });
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     const auto add = [&](ConvCase c) {

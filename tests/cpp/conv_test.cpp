@@ -6,6 +6,7 @@
 #include <deque>
 #include <limits>
 
+#include "graph/lower.hpp"
 #include "support/conv_cases.hpp"
 #include "support/kernels.hpp"
 #include "support/run.hpp"
@@ -56,43 +57,54 @@ class Conv : public testing::TestWithParam<ConvCase> {
     std::ranges::transform(plain.inputs, names_.begin(), &Tensor::name);
 
     expected_ = exact();
-    allowed_ = allowed_error(relative_error(plain_formula(plain), expected_), case_.dtype);
-    ASSERT_TRUE(std::isfinite(allowed_)) << "the plain formula and the reference disagree about NaN or Inf";
+    for (const std::vector<double>& values : plain_formula(plain)) {
+      allowed_.push_back(allowed_error(relative_error(values, expected_.at(allowed_.size())), case_.dtype));
+      ASSERT_TRUE(std::isfinite(allowed_.back())) << "the plain formula and the reference disagree about NaN or Inf";
+    }
   }
 
   /// Returns whether the engine accepted.
   bool check(const Target& target) {
-    const std::optional<std::vector<double>> values = evaluate(case_, inputs_, target);
-    if (values) {
-      EXPECT_LE(relative_error(*values, expected_), allowed_);
-    }
-    return values.has_value();
+    const Results results = evaluate(case_, inputs_, target);
+    for (std::size_t i = 0; i < results.size(); ++i)
+      EXPECT_LE(relative_error(results[i], expected_.at(i)), allowed_.at(i)) << "output " << i;
+    return !results.empty();
   }
 
  private:
   using Tensors = std::deque<HostTensor>;
+  using Results = std::vector<std::vector<double>>;
 
   /// Runs the fused graph. `inputs` are those of the stepwise one, among which is what `accumulate` finds in the
-  /// output.
-  std::optional<std::vector<double>> evaluate(const ConvCase& c, Tensors& inputs, const Target& target) const {
+  /// output. There are no results if the engine refuses.
+  Results evaluate(const ConvCase& c, Tensors& inputs, const Target& target) const {
     const Buffer weight = upload(target.device, inputs[1]);
     const Constant constant(c.weight(), target.device,
                             static_cast<const std::byte*>(weight.data()) + inputs[1].start());
     const ConvGraph fused(c, c.constant ? &constant : nullptr);
-    HostTensor y(fused.outputs.back().desc());
+    Tensors results;
+    HostBindings outputs;
+    for (const Tensor& output : fused.outputs) outputs.emplace_back(output, &results.emplace_back(output.desc()));
     HostBindings bindings;
     for (std::size_t i = 0, next = 0; i < inputs.size(); ++i) {
       if (names_[i] == "old") {
-        y = inputs[i];
+        results.back() = inputs[i];
       } else if (const Tensor& tensor = fused.inputs[next++]; i != 1 || !c.constant) {
         bindings.emplace_back(tensor, &inputs[i]);
       }
     }
-    return run(fused.graph, target, bindings, {{fused.outputs.back(), &y}}) ? std::optional(y.values()) : std::nullopt;
+    EXPECT_EQ(detail::lower(detail::state_of(fused.graph)).size(), results.back().desc().elements() > 0 ? 1U : 0U);
+    return run(fused.graph, target, bindings, outputs) ? checked_values(fused, outputs) : Results();
+  }
+
+  static Results checked_values(const ConvGraph& graph, const HostBindings& outputs) {
+    Results results;
+    for (const std::size_t index : graph.checked) results.push_back(outputs[index].second->values());
+    return results;
   }
 
   /// The same numbers, in f64.
-  std::vector<double> exact() {
+  Results exact() {
     ConvCase wide = case_;
     wide.dtype = DType::f64;
     wide.f32_output = false;
@@ -102,10 +114,10 @@ class Conv : public testing::TestWithParam<ConvCase> {
       const HostTensor& source = inputs_[inputs.size()];
       inputs.emplace_back(input.desc()).fill([&](const Dims& index) { return source.at(index); });
     }
-    return evaluate(wide, inputs, reference()).value_or(std::vector<double>());
+    return evaluate(wide, inputs, reference());
   }
 
-  std::vector<double> plain_formula(const ConvGraph& plain) const {
+  Results plain_formula(const ConvGraph& plain) const {
     Tensors tensors = inputs_;
     for (int i = 0; i < 2 && case_.options.tf32; ++i) tensors[i].transform(to_tf32);
     HostBindings inputs;
@@ -113,14 +125,14 @@ class Conv : public testing::TestWithParam<ConvCase> {
     for (const Tensor& input : plain.inputs) inputs.emplace_back(input, &tensors[inputs.size()]);
     for (const Tensor& output : plain.outputs) outputs.emplace_back(output, &tensors.emplace_back(output.desc()));
     run(plain.graph, reference(), inputs, outputs);
-    return tensors.back().values();
+    return checked_values(plain, outputs);
   }
 
   ConvCase case_ = GetParam();
   Tensors inputs_;
   std::vector<std::string> names_;
-  std::vector<double> expected_;
-  double allowed_ = 0;
+  Results expected_;
+  std::vector<double> allowed_;
 };
 
 TEST_P(Conv, OnCpu) {

@@ -71,13 +71,33 @@ TEST_F(Fusion, LeavesAValueThatIsReadTwice) {
   EXPECT_EQ(steps_of(graph), (Names{"linear", "relu_1 + add_2"}));
 }
 
-TEST_F(Fusion, LeavesAValueThatIsAnOutputOrIsBroadcast) {
+TEST_F(Fusion, LeavesAValueThatIsBroadcast) {
   const Tensor h = graph.linear(x, w);
-  graph.output(h);
-  graph.output(graph.unary(Op::relu, h));
-  const Tensor again = graph.linear(x, w);
-  graph.output(graph.binary(Op::add, again, graph.reshape(x, {6, 1, 8})));
-  EXPECT_EQ(steps_of(graph), (Names{"linear", "relu_1", "linear_2", "add_4"}));
+  graph.output(graph.binary(Op::add, h, graph.reshape(x, {6, 1, 8})));
+  EXPECT_EQ(steps_of(graph), (Names{"linear", "add_2"}));
+}
+
+TEST_F(Fusion, KeepsAValueThatALaterNodeReads) {
+  const Tensor h = graph.linear(x, w);
+  const Tensor gate = graph.slice(graph.unary(Op::abs, graph.unary(Op::tanh, h)), 0, 0, 1);
+  expect_values(graph.binary(Op::mul, h, gate),
+                [&](const Dims& i) { return product(i[0], i[1]) * std::abs(std::tanh(product(0, i[1]))); });
+  EXPECT_EQ(steps_of(graph), (Names{"linear + tanh_1 + abs_2", "mul_4"}));
+}
+
+TEST_F(Fusion, EndsAChainBeforeAKeptValueIsRead) {
+  const Tensor h = graph.linear(x, w);
+  const Tensor square = graph.unary(Op::square, h);
+  const Tensor sum = graph.binary(Op::add, square, h);
+  expect_values(graph.binary(Op::sub, sum, square), [&](const Dims& i) { return product(i[0], i[1]); });
+  EXPECT_EQ(steps_of(graph), (Names{"linear + square_1", "add_2 + sub_3"}));
+}
+
+TEST_F(Fusion, KeepsOutputsUnlessThatCostsABetterFusion) {
+  const Tensor h = graph.linear(x, w);
+  const Tensor y = graph.unary(Op::relu, h);
+  for (const Tensor& output : {h, y, graph.binary(Op::add, y, graph.linear(x, w))}) graph.output(output);
+  EXPECT_EQ(steps_of(graph), (Names{"linear + relu_1", "linear_2 + add_3"}));
 }
 
 TEST_F(Fusion, CutsAChainThatIsTooLong) {

@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from test_linear_conv import UNARY, convolution, draw_convolution, layer
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusium
 
@@ -63,7 +65,7 @@ def test_each_unary_derivative_with_its_corners(device, op):
     assert_same_gradients(function, formula, inputs[:1], device)
 
 
-@pytest.mark.parametrize("first", [[], ["abs"]], ids=["fused", "separate"])
+@pytest.mark.parametrize("first", [[], ["abs"]], ids=["first", "second"])
 @pytest.mark.parametrize("name", BINARY)
 def test_each_binary_derivative_with_a_broadcast_operand_and_ties(device, name, first):
     def formula(x, weight, other):
@@ -95,6 +97,50 @@ def test_a_chain_keeps_the_accuracy_rule(device, dtype):
         assert relative_error(result, exact) <= max(2 * relative_error(rounded, exact), 3e-6)
 
 
+@pytest.mark.parametrize(
+    ("post", "trained", "kept"),
+    [
+        (["gelu"], False, 1),
+        (["add", "relu"], True, 0),
+        (["relu", "sqrt"], False, 1),
+        (["relu", "add"], True, 1),
+        (["div", "mul"], False, 0),
+        (["silu", "mul"], True, 2),
+    ],
+    ids=str,
+)
+def test_the_forward_pass_is_one_call_that_keeps_only_what_is_needed(device, post, trained, kept):
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, arguments=(), keywords=None):
+            results = operator(*arguments, **keywords or {})
+            if not operator.is_view:
+                calls.append((operator.name(), len(results)))
+            return results
+
+    def formula(x, weight, operand):
+        y = x @ weight.T
+        for name in post:
+            y = BINARY[name](y, operand) if name in BINARY else UNARY[name](y)
+        return y
+
+    x, weight, _, operand = chain_inputs()[:4]
+    inputs = x, weight, operand.abs() + 1
+    leaves, calls = [tensor.to(device).requires_grad_(i < 2 or trained) for i, tensor in enumerate(inputs)], []
+    with Calls():
+        y = fusium.linear(*leaves[:2], post=[(name, leaves[2]) if name in BINARY else name for name in post])
+    assert calls == [("fusium::weighted", 1 + kept)]
+    exact = [tensor.detach().cpu().double().requires_grad_() for tensor in leaves]
+    y.sum().backward()
+    formula(*exact).sum().backward()
+    for leaf, expected in zip(leaves[: 2 + trained], exact, strict=False):
+        assert relative_error(leaf.grad.cpu(), expected.grad) < 3e-6
+
+
+def test_training_and_inference_give_the_same_result(device):
+    inputs = [tensor.to(device, torch.bfloat16) for tensor in chain_inputs()]
+    assert torch.equal(chain(*inputs), chain(inputs[0].requires_grad_(), *inputs[1:]))
+
+
 def test_a_compiled_model_has_the_same_gradients(device):
     def model(image, kernel, *rest):
         x = fusium.conv(image, kernel, padding=[(1, 0)], stride=2, post=["silu"])
@@ -113,6 +159,8 @@ def test_the_operators_describe_their_results_truly(device):
     checks = "test_schema", "test_faketensor"
     arguments = dy, x.detach(), weight, [True] * 3, *geometry
     torch.library.opcheck(torch.ops.fusium.weighted_backward, arguments, test_utils=checks)
+    arguments = x.detach(), weight, None, "gelu:0", [], [], *geometry, x.dtype, [0]
+    torch.library.opcheck(torch.ops.fusium.weighted, arguments, test_utils=checks)
 
 
 @pytest.mark.parametrize("shape", [(72,), (0, 72), (2, 3, 2, 3, 2, 72)], ids=str)
@@ -154,6 +202,15 @@ def test_a_graph_chains_the_backward_nodes():
     result = torch.empty_like(weight)
     graph.build("cpu").execute({**inputs, dweight: result})
     torch.testing.assert_close(result, torch.einsum("bln,blk->nk", dy / z.cosh() ** 2, x))
+
+
+def test_a_layer_traced_for_inference_runs_but_has_no_gradient():
+    x, weight, _ = layer()
+    traced = make_fx(lambda x, w: fusium.linear(x, w, post=["gelu"]), tracing_mode="fake")(x, weight)
+    y = traced(x, weight.requires_grad_())
+    assert torch.equal(y, fusium.linear(x, weight, post=["gelu"]))
+    with pytest.raises(fusium.Error, match="traced without these gradients"):
+        y.sum().backward()
 
 
 def test_forward_mode_is_refused():

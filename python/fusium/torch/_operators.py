@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusium import _native
+from fusium._errors import Error
 from fusium._options import BINARY, Geometry, PostOps
 from fusium.torch import _post_operators
 from fusium.torch._host import TORCH
@@ -29,26 +30,25 @@ def trace_weighted(
     differentiated: bool,
 ) -> Tensor:
     """Calls the operators, which take flat lists and change no tensor: what `accumulate` reads is an operand."""
-    steps, given_operands = [], iter(operands)
+    steps: PostOps = []
+    tensors, given_operands = [], iter(operands)
     for name, a, b in ops:
         if name != "accumulate":
-            steps.append((name, a, b, next(given_operands) if name in BINARY else None))
-        elif a != 0:
-            steps.append(("add", a, b, out))
-    fused = _post_operators.fusable([step[0] for step in steps]) if differentiated else len(steps)
-    names, parameters, tensors = [], [], []
-    for name, a, b, operand in steps[:fused]:
-        given = [value for value in (a, b) if value is not None]
-        names.append(f"{name}:{len(given)}")
-        parameters += given
-        tensors += [] if operand is None else [operand]
+            steps.append((name, a, b))
+            tensors += [next(given_operands)] if name in BINARY else []
+        elif a != 0 and out is not None:
+            steps.append(("add", a, b))
+            tensors.append(out)
+    names = " ".join(f"{name}:{(a is not None) + (b is not None)}" for name, a, b in steps)
+    parameters = [value for _, a, b in steps for value in (a, b) if value is not None]
+    kept = _post_operators.kept(steps, [tensor.requires_grad for tensor in tensors]) if differentiated else []
     stride, before, after, dilation, extra, groups, transposed = geometry or ([], [], [], [], [], 0, False)
     dtype = x.dtype if out is None else out.dtype
-    result: Tensor = _weighted(
+    results: list[Tensor] = _weighted(
         x,
         weight,
         bias,
-        " ".join(names),
+        names,
         parameters,
         tensors,
         stride,
@@ -59,10 +59,9 @@ def trace_weighted(
         groups,
         transposed,
         dtype,
+        kept,
     )
-    for name, a, b, operand in steps[fused:]:
-        result = _post_operators.post_op(result, operand, name, a, b)
-    return result
+    return results[0]
 
 
 def _post_ops(names: str, parameters: list[float]) -> PostOps:
@@ -108,17 +107,18 @@ def _weighted(
     groups: int,
     transposed: bool,
     dtype: torch.dtype,
-) -> Tensor:
+    kept: list[int],
+) -> list[Tensor]:
+    """Returns the result, and then the inputs of the post-ops whose indices are `kept`."""
     ops = _post_ops(names, parameters)
     geometry = (stride, before, after, dilation, extra, groups, transposed) if stride else None
     out = _weighted_result(x, weight, geometry, dtype)
-    _native.weighted(TORCH, x, weight, bias, ops, operands, geometry, allows_tf32(x, geometry), out)
-    return out
+    return _native.weighted(TORCH, x, weight, bias, ops, operands, geometry, allows_tf32(x, geometry), out, kept)[:-1]
 
 
 @_weighted.register_fake
-def _(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _weighted_result(x, weight, rest[4:11] if rest[4] else None, rest[11])
+def _(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    return [_weighted_result(x, weight, rest[4:11] if rest[4] else None, rest[11]) for _ in range(1 + len(rest[12]))]
 
 
 def _gradient_results(x: Tensor, weight: Tensor, channels: int, wanted: list[bool]) -> list[Tensor]:
@@ -154,29 +154,40 @@ def _(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], *_geometry: Any
     return _gradient_results(x, weight, dy.shape[1 - weight.dim()], wanted)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, weight, _, names, parameters, operands = inputs[:6]
     ctx.ops, ctx.geometry = _post_ops(names, parameters), inputs[6:13]
     ctx.shapes = [operand.shape for operand in operands]
-    ctx.save_for_backward(x, weight, output if _post_operators.needs_values(ctx.ops) else None)
+    values = dict(zip([len(ctx.ops), *inputs[14]], output, strict=True))
+    points = _post_operators.points(ctx.ops, [operand.requires_grad for operand in operands])
+    ctx.complete = all(point is None or point in values for point in points)
+    at = [None if point is None else values.get(point) for point in points]
+    ctx.save_for_backward(x, weight, *at, *_post_operators.needed_operands(ctx.ops, operands))
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    x, weight, y = ctx.saved_tensors
-    needs = ctx.needs_input_grad
+def _backward(ctx: Any, d_results: list[Any]) -> tuple[Any, ...]:
+    if not ctx.complete:
+        raise Error(
+            "the layer was traced without these gradients, so it has not kept what its post-ops need", "unsupported"
+        )
+    x, weight, *saved = ctx.saved_tensors
+    dy, needs = d_results[0], ctx.needs_input_grad
     # Autograd wants a list for each list of tensors, and it takes any empty list for one.
     gradients: list[Any] = [[None] * len(need) if isinstance(need, list) else None for need in needs]
+    if dy is None:
+        return tuple(gradients)
     operand = len(ctx.shapes)
-    for op in reversed(ctx.ops):
-        at = dy if y is None else y  # Only the last step's derivative can depend on it.
-        if op[0] not in BINARY:
-            dy = _post_operators.gradient(dy, at, None, op, of_other=False)
-            continue
-        operand -= 1
-        if needs[5][operand]:
-            full = _post_operators.gradient(dy, at, at, op, of_other=True)
-            gradients[5][operand] = full.sum_to_size(ctx.shapes[operand])
-        dy = _post_operators.gradient(dy, at, at, op, of_other=False)
+    for index, op in reversed(list(enumerate(ctx.ops))):
+        other = None
+        if op[0] in BINARY:
+            operand -= 1
+            other = saved[len(ctx.ops) + operand]
+            if needs[5][operand]:
+                full = _post_operators.gradient(dy, saved[index], other, op, of_other=True)
+                gradients[5][operand] = full.sum_to_size(ctx.shapes[operand])
+        dy = _post_operators.gradient(dy, saved[index], other, op, of_other=False)
 
     wanted = list(needs[:3])
     results = iter(weighted_backward(dy.to(x.dtype), x, weight, wanted, *ctx.geometry) if any(wanted) else ())

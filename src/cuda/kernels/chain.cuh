@@ -40,13 +40,24 @@ struct Binary {
   }
 };
 
+/// Writes the values as they are at this point.
+template <class T, Access kAccess>
+struct Keep {
+  static constexpr bool kStreams = false;
+
+  template <class Out, int kCount, class Site>
+  static FUSIUM_DEVICE void apply(Accumulator<Out> (&x)[kCount], const StepParams& p, const Site& site) {
+    site.template write<T, kAccess>(p.other, x);
+  }
+};
+
 template <class... Steps>
 struct Chain {
   static constexpr int kSteps = sizeof...(Steps);
   using Params = ChainParams<kSteps>;
 
   /// Applies the steps to values that are on their way to an Out. The `site` knows which elements they are: its
-  /// load<T, Access>(tensor, values) reads the same ones of an operand.
+  /// load<T, Access>(tensor, values) reads the same ones of an operand, and its write<T, Access> writes them.
   template <class Out, int kCount, class Site>
   static FUSIUM_DEVICE void apply([[maybe_unused]] Accumulator<Out> (&x)[kCount], [[maybe_unused]] const Params& p,
                                   [[maybe_unused]] const Site& site) {

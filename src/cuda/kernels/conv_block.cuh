@@ -76,16 +76,21 @@ struct OutputBlock {
 
   template <class T, class Value>
   FUSIUM_DEVICE void store(const TensorRef& tensor, const Value (&values)[kCount]) const {
-    if constexpr (C.store == Access::vectors && sizeof(T) == 2) {
+    write<T, C.store>(tensor, values);
+  }
+
+  template <class T, Access kAccess, class Value>
+  FUSIUM_DEVICE void write(const TensorRef& tensor, const Value (&values)[kCount]) const {
+    if constexpr (kAccess == Access::vectors && sizeof(T) == 2) {
       for_each_vector<T>(
           tensor, [&](T* target, int first, int valid) { gather_vector<T>(values, first).store(target, valid > 0); });
-    } else if constexpr (C.store == Access::pixel_pairs) {
+    } else if constexpr (kAccess == Access::pixel_pairs) {
       for_each_pixel_pair<T>(tensor, [&](T* target, int i, bool valid) {
         const float halves[2] = {values[i], values[i + 2]};
         exchange_pixels(Packet<T, 2>::of(halves)).store(target, valid);
       });
     } else {
-      for_each_packet<T, C.store>(tensor, [&]<int kSize>(T* target, int i, bool valid) {
+      for_each_packet<T, kAccess>(tensor, [&]<int kSize>(T* target, int i, bool valid) {
         store_run<kSize, kSize>(target, 1, valid ? kSize : 0, values + i);
       });
     }

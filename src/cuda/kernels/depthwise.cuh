@@ -51,10 +51,7 @@ class Depthwise {
     for (int row = 0; row < C.height; ++row, ++site.pixel.at[2]) {
       if (site.pixel.at[2] >= p.axes[1].out) break;
       Post::template apply<Out>(sums[row], p.chain, site);
-      site.template for_each_run<Out, C.store_vector>(
-          p.y, [&]<int kCount>(Out* target, i64 stride, int count, int first) {
-            store_run<kCount, C.store_vector>(target, stride, count, sums[row] + first);
-          });
+      site.template write<Out, Access::vectors>(p.y, sums[row]);
     }
   }
 
@@ -105,6 +102,14 @@ class Depthwise {
                                          load_run<kCount, kVector>(source, stride, existing, values + first);
                                        });
       }
+    }
+
+    template <class Element, Access kAccess>
+    FUSIUM_DEVICE void write(const TensorRef& tensor, const Value (&values)[kRow]) const {
+      constexpr int kVector = kAccess == Access::vectors ? C.store_vector : 1;
+      for_each_run<Element, kVector>(tensor, [&]<int kCount>(Element* target, i64 stride, int existing, int first) {
+        store_run<kCount, kVector>(target, stride, existing, values + first);
+      });
     }
   };
 

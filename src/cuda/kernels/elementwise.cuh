@@ -35,6 +35,12 @@ struct Elementwise {
         load_run<kRun, 1>(start_in<Element>(tensor), step * tensor.strides[4], count, values);
       }
     }
+
+    template <class Element, Access kAccess>
+    FUSIUM_DEVICE void write(const TensorRef& tensor, const Accumulator<Out> (&values)[kRun]) const {
+      constexpr int kVector = kWhole && kAccess == Access::vectors ? kRun : 1;
+      store_run<kRun, kVector>(start_in<Element>(tensor), step * tensor.strides[4], count, values);
+    }
   };
 
   static FUSIUM_DEVICE void run(const Params& p) {
@@ -68,8 +74,7 @@ struct Elementwise {
     Accumulator<Out> values[kRun];
     site.template load<T, kLoad>(p.geometry.x, values);
     Post::template apply<Out>(values, p.chain, site);
-    store_run<kRun, kWhole ? kRun : 1>(site.template start_in<Out>(p.geometry.y), site.step * p.geometry.y.strides[4],
-                                       site.count, values);
+    site.template write<Out, kStore>(p.geometry.y, values);
   }
 };
 

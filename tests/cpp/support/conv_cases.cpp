@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 
 namespace fusium::test {
@@ -402,6 +403,39 @@ std::vector<ConvCase> other_cases() {
   };
 }
 
+/// Each way in which a kernel may write a value from the middle of its chain.
+std::vector<ConvCase> keeping_cases() {
+  const auto gelu = [](Channels layout) { return std::vector<PostCase>{{.op = Op::gelu, .kept = layout}}; };
+  const ConvOptions depthwise{.padding = 1, .groups = 64};
+  return {
+      {.name = "keeps_linear", .batch = 2100, .in = 72, .out = 1096, .post = gelu(last), .dtype = DType::bf16},
+      {.name = "keeps_wide", .batch = 70, .post = gelu(first), .dtype = DType::f64},
+      {.name = "keeps_odd", .batch = 70, .out = 77, .post = gelu(last), .f32_output = true, .dtype = DType::f16},
+      {.name = "keeps_one_row", .batch = 1, .post = gelu(last)},
+      {.name = "keeps_split_sum", .batch = 20, .in = 8192, .out = 48, .post = gelu(last), .dtype = DType::f16},
+      {.name = "keeps_traded", .batch = 6, .out = 200, .weight_layout = first, .post = gelu(padded)},
+      {.name = "keeps_two_first",
+       .size = {9, 16},
+       .options = kSame,
+       .layout = first,
+       .post = {kResidual, {.op = Op::silu, .kept = first}, {.op = Op::mul, .kept = first}},
+       .dtype = DType::bf16},
+      {.name = "keeps_transposed",
+       .size = {6, 6},
+       .kernel = 4,
+       .options = {.stride = 2, .padding = 1, .transposed = true},
+       .layout = first,
+       .post = gelu(first),
+       .dtype = DType::f16},
+      {.name = "keeps_depthwise", .size = {9, 9}, .options = depthwise, .post = gelu(last), .dtype = DType::bf16},
+      {.name = "keeps_depthwise_first",
+       .size = {9, 16},
+       .options = depthwise,
+       .layout = first,
+       .post = gelu(scattered)},
+  };
+}
+
 }  // namespace
 
 TensorDesc ConvCase::x() const {
@@ -447,6 +481,8 @@ ConvGraph::ConvGraph(const ConvCase& c, const Constant* weight, bool stepwise) {
 
   Tensor result = apply(options);
   const TensorDesc y = c.y(result.desc().shape);
+  const bool as_nodes =
+      stepwise || std::ranges::any_of(c.post, [](const PostCase& step) { return step.kept.has_value(); });
   for (const PostCase& step : c.post) {
     const bool accumulates = step.op == Op::accumulate;
     if (accumulates && step.a == 0 && stepwise) continue;
@@ -454,12 +490,16 @@ ConvGraph::ConvGraph(const ConvCase& c, const Constant* weight, bool stepwise) {
     if (accumulates && stepwise) op = {Op::add, input("old", y), step.a.value_or(1)};
     if (step.op >= Op::add && !accumulates) op.other = input("other", c.operand(step, y.shape));
     options.post.push_back(op);
-    if (!stepwise) continue;
-    graph.output(outputs.emplace_back(result));
+    if (!as_nodes) continue;
+    if (step.kept) checked.push_back(outputs.size());
+    if (step.kept || stepwise)
+      graph.output(outputs.emplace_back(result), step.kept ? arranged(c.dtype, y.shape, *step.kept) : result.desc());
+    if (stepwise) result = graph.reshape(result, y.shape);  // Nothing is fused across a view.
     result =
         op.other ? graph.binary(op.op, result, *op.other, op.a.value_or(1)) : graph.unary(op.op, result, op.a, op.b);
   }
-  if (!stepwise) result = apply(options);
+  if (!as_nodes) result = apply(options);
+  checked.push_back(outputs.size());
   graph.output(outputs.emplace_back(result), y);
 }
 
@@ -488,6 +528,8 @@ std::vector<ConvCase> conv_cases() {
     add({.name = "linear_wide_range", .batch = 70, .values = Values::wide_range}, dtype);
     add({.name = "dense_wide_range", .size = {12, 12}, .options = kSame, .values = Values::wide_range}, dtype);
   }
+
+  for (const ConvCase& c : keeping_cases()) add(c, c.dtype);
 
   ConvCase longest{.name = "longest_chain", .batch = 40};
   for (int i = 0; i < 8; ++i)

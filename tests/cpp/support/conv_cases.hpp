@@ -32,6 +32,7 @@ struct PostCase {
   Spread spread = Spread::full;
   std::optional<Channels> layout{};  ///< By default the output's.
   bool f32 = false;                  ///< Whether the operand is f32 beside a 16-bit problem.
+  std::optional<Channels> kept{};    ///< If set, the step's input is an output too, and lies so.
 };
 
 enum class Values : u8 {
@@ -75,13 +76,14 @@ double to_tf32(const Dims& index, double x);
 
 /// A case's graph. The inputs are x, the weight, the bias if there is one, and the post-ops' operands.
 struct ConvGraph {
-  /// With `stepwise`, each step's result is an output, which rounds it: the plain formula. `accumulate` then adds an
-  /// input.
+  /// With `stepwise`, each step reads the one before from an output, which rounds it: the plain formula. `accumulate`
+  /// then adds an input.
   explicit ConvGraph(const ConvCase& c, const Constant* weight = nullptr, bool stepwise = false);
 
   Graph graph;
   std::vector<Tensor> inputs;
-  std::vector<Tensor> outputs;  ///< The result is last.
+  std::vector<Tensor> outputs;       ///< The result is last.
+  std::vector<std::size_t> checked;  ///< Which of them the case asks for.
 };
 
 }  // namespace fusium::test
