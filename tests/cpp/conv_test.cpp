@@ -9,7 +9,7 @@
 #include "graph/lower.hpp"
 #include "support/conv_cases.hpp"
 #include "support/kernels.hpp"
-#include "support/run.hpp"
+#include "support/trial.hpp"
 
 namespace fusium::test {
 namespace {
@@ -73,7 +73,6 @@ class Conv : public testing::TestWithParam<ConvCase> {
 
  private:
   using Tensors = std::deque<HostTensor>;
-  using Results = std::vector<std::vector<double>>;
 
   /// Runs the fused graph. `inputs` are those of the stepwise one, among which is what `accumulate` finds in the
   /// output. There are no results if the engine refuses.

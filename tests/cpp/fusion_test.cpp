@@ -1,9 +1,10 @@
 // Graphs of many nodes: fusion, views and constants, and the errors of linear and conv.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 
-#include "support/run.hpp"
+#include "support/draw.hpp"
 
 namespace fusium::test {
 namespace {
@@ -151,6 +152,39 @@ TEST_F(Fusion, RefusesBadViewsAndOperations) {
   graph.output(graph.reshape(h, {48}));
   EXPECT_TRUE(throws([&] { graph.output(h, {DType::f32, {6, 8}, {1, 6}}); }, kInvalid, {"after a view"}));
   EXPECT_TRUE(throws([&] { (void)graph.build(Device::cpu()); }, kInvalid, {"accumulate", "not marked"}));
+}
+
+/// A random web of layers, elementwise nodes and views. With `apart`, a view after each node prevents all fusion.
+Trial draw_web(u64 seed, bool apart) {
+  Draw draw(seed, seed, Device::cpu());
+  Dice& dice = draw.kind;
+  Graph& graph = draw.trial.graph;
+  const TensorDesc desc(DType::f64, {3, 3});
+  std::vector<Tensor> values{draw.normal("a", desc), draw.normal("b", desc)};
+  const auto recent = [&] {
+    return values[values.size() - lesser<std::size_t>(dice.pick({1, 1, 1, 2, 3, 5}), values.size())];
+  };
+  for (i64 left = dice.between(2, 12); left > 0; --left) {
+    const Tensor x = recent();
+    const Tensor other = recent();
+    const std::array choices{graph.linear(x, other),
+                             graph.unary(Op::tanh, x),
+                             graph.unary(Op::linear, x, 2, -1),
+                             graph.binary(Op::sub, x, other, 2),
+                             graph.unary_backward(Op::tanh, x, other),
+                             graph.unary(Op::abs, graph.permute(x, {1, 0}))};
+    const Tensor& value = choices[dice.between(0, std::ssize(choices) - 1)];
+    if (left == 1 || dice.percent(30)) draw.trial.output(value);
+    values.push_back(apart ? graph.reshape(value, desc.shape) : value);
+  }
+  return std::move(draw.trial);
+}
+
+TEST(RandomFusion, ChangesNoResult) {
+  for (u64 seed = 0; seed < 2000; ++seed) {
+    const Target target{.device = Device::cpu({.threads = 1}), .engine = "reference"};
+    ASSERT_EQ(draw_web(seed, false).run_on(target), draw_web(seed, true).run_on(target)) << "seed " << seed;
+  }
 }
 
 TEST(ConvNode, InfersShapesAndFollowsTheInputsLayout) {

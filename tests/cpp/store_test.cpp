@@ -2,25 +2,15 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <deque>
 
 #include "support/kernels.hpp"
-#include "support/run.hpp"
+#include "support/trial.hpp"
 
 namespace fusium::test {
 namespace {
 
 using enum DType;
 constexpr ErrorCode kInvalid = ErrorCode::invalid_argument;
-
-/// A 4-bit tensor is held as its bytes.
-TensorDesc in_whole_bytes(TensorDesc desc) {
-  if (bits_of(desc.dtype) != 4) return desc;
-  desc.dtype = u8;
-  desc.shape[-1] = ceil_div(desc.shape[-1], 2);
-  for (int d = 0; d + 1 < desc.rank(); ++d) desc.strides[d] /= 2;
-  return desc;
-}
 
 /// With `gap` elements between rows.
 TensorDesc spaced(DType dtype, const Dims& shape, i64 gap, Layout layout = Layout::contiguous) {
@@ -29,20 +19,10 @@ TensorDesc spaced(DType dtype, const Dims& shape, i64 gap, Layout layout = Layou
   return {dtype, shape, TensorDesc(dtype, wider, layout).strides};
 }
 
-/// A graph with the data that it reads, and the tensors that it writes as they are before it runs.
-struct Scene {
-  Tensor read(const std::string& name, const TensorDesc& desc, const std::vector<double>& cycle) {
-    std::size_t next = 0;
-    const Tensor tensor = graph.input(name, desc);
-    inputs.emplace_back(tensor, in_whole_bytes(desc)).second.fill([&](const Dims&) {
-      return cycle[next++ % cycle.size()];
-    });
-    return tensor;
-  }
-
+struct Scene : Trial {
   /// Rows of very different sizes and, if `special`, some that are constant or not finite.
   Tensor tokens(const TensorDesc& desc, bool special = true) {
-    const Tensor tensor = read("tokens", desc, {0});
+    const Tensor tensor = read("tokens", desc);
     HostTensor& x = inputs.back().second;
     x.fill_normal(1);
     x.transform([&](const Dims& at, double value) {
@@ -54,28 +34,6 @@ struct Scene {
     });
     return tensor;
   }
-
-  Tensor cache(const std::string& name, const TensorDesc& desc) {
-    return written.emplace_back(graph.input(name, desc));
-  }
-  void output(const Tensor& tensor) { graph.output(written.emplace_back(tensor)); }
-
-  /// The values of each written tensor, which starts with all bits set. Nothing if the engine refuses.
-  std::vector<std::vector<double>> run_on(const Target& target) {
-    std::deque<HostTensor> results;
-    HostBindings in;
-    HostBindings out;
-    for (auto& [tensor, host] : inputs) in.emplace_back(tensor, &host);
-    for (const Tensor& tensor : written) out.emplace_back(tensor, &results.emplace_back(in_whole_bytes(tensor.desc())));
-    std::vector<std::vector<double>> values;
-    if (!run(graph, target, in, out)) return values;
-    for (const HostTensor& result : results) values.push_back(result.values());
-    return values;
-  }
-
-  Graph graph;
-  std::deque<std::pair<Tensor, HostTensor>> inputs;
-  std::vector<Tensor> written;
 };
 
 struct Case {
@@ -184,11 +142,11 @@ class Store : public testing::TestWithParam<Case> {
     const auto values = scene_.run_on(target);
     ASSERT_EQ(values.size(), target.engine == "sm90" ? 0 : expected_.size());
     for (std::size_t i = 0; i < values.size(); ++i)
-      EXPECT_EQ(relative_error(values[i], expected_[i]), 0) << scene_.written[i].name();
+      EXPECT_EQ(relative_error(values[i], expected_[i]), 0) << scene_.written[i].first.name();
   }
 
   Scene scene_;
-  std::vector<std::vector<double>> expected_;
+  Results expected_;
 };
 
 TEST_P(Store, OnCpu) {
@@ -212,7 +170,7 @@ TEST(StoreOrder, EarlierNodesSeeTheOldCacheEvenIfTheyCouldBeFusedWithLaterOnes) 
   const Tensor before = s.graph.unary(Op::square, second);
   s.graph.store(second, s.read("new", {f32, {1, 1, 1}}, {100}), s.read("one", {s32, {}}, {1}));
   s.output(s.graph.binary(Op::add, before, second));
-  const std::vector<std::vector<double>> expected{{1, 2, 3, 4, 100, 6}, {20, 125, 42}};
+  const Results expected{{1, 2, 3, 4, 100, 6}, {20, 125, 42}};
   EXPECT_EQ(s.run_on({Device::cpu(), "simd"}), expected);
 
   const Plan plan = s.graph.build(Device::cpu());

@@ -51,6 +51,11 @@ struct Keep {
   }
 };
 
+template <class Step>
+constexpr bool kKeepsF32 = false;
+template <Access kAccess>
+constexpr bool kKeepsF32<Keep<f32, kAccess>> = true;
+
 template <class... Steps>
 struct Chain {
   static constexpr int kSteps = sizeof...(Steps);
@@ -62,7 +67,11 @@ struct Chain {
   static FUSIUM_DEVICE void apply([[maybe_unused]] Accumulator<Out> (&x)[kCount], [[maybe_unused]] const Params& p,
                                   [[maybe_unused]] const Site& site) {
     [[maybe_unused]] int step = 0;
-    (Steps::template apply<Out>(x, p.steps[step++], site), ...);
+    if constexpr ((kKeepsF32<Steps> || ...)) {
+      (Steps::template apply<f32>(x, p.steps[step++], site), ...);  // A narrower Out would allow rougher functions.
+    } else {
+      (Steps::template apply<Out>(x, p.steps[step++], site), ...);
+    }
   }
 
   /// Calls body(tensor, bytes in an element) for each operand that streams from memory.

@@ -175,6 +175,7 @@ std::map<std::string, TensorDesc> SdpaCase::inputs() const {
                                                           : arranged(dtype, shape, backward->d_o.value_or(arrangement));
     if (backward->d_lse) descs["d_lse"] = {DType::f32, subrange(shape, 0, 3)};
   }
+  for (const auto& [input, desc] : layouts) descs.at(input) = desc;
   return descs;
 }
 

@@ -129,6 +129,7 @@ struct SdpaCase {
   bool v_in_k = false;  ///< V is a slice of K.
   bool device_seed = false;
   std::optional<BackwardCase> backward{};
+  std::map<std::string, TensorDesc> layouts{};  ///< Of inputs that do not follow the arrangement.
 
   struct Added {
     std::map<std::string, Tensor> inputs;
