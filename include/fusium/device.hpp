@@ -15,7 +15,7 @@ using Stream = void*;
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 
 struct CpuOptions {
-  int threads = 0;  ///< The most threads that one call uses. Zero takes OpenMP's limit.
+  int threads = 0;  ///< The most threads that one call uses, up to 1024. Zero takes OpenMP's limit.
 };
 
 class FUSIUM_API Device {

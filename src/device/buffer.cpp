@@ -21,6 +21,7 @@ void* allocate(const Device& device, std::size_t bytes) {
 void copy(const Buffer& buffer, void* target, const void* source, std::size_t bytes) {
   if (bytes > buffer.size()) invalid("a copy of {} bytes does not fit a buffer of {}", bytes, buffer.size());
   if (bytes == 0) return;
+  if (target == nullptr || source == nullptr) invalid("a copy of {} bytes is given a null pointer", bytes);
   if (buffer.device().kind() == DeviceKind::cuda) {
     cuda::Gpu::at(buffer.device().index()).copy(target, source, bytes);
   } else {

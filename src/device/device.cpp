@@ -9,7 +9,8 @@ namespace fusium {
 
 Device Device::cpu(CpuOptions options) {
   if (options.threads < 0) invalid("threads is {}; expected a positive count, or 0 for the default", options.threads);
-  return {DeviceKind::cpu, 0, options.threads > 0 ? options.threads : default_threads()};
+  constexpr int kMostThreads = 1024;  // OpenMP ends the process if it cannot start as many as it is asked for.
+  return {DeviceKind::cpu, 0, lesser(options.threads > 0 ? options.threads : default_threads(), kMostThreads)};
 }
 
 Device Device::cuda(int index) { return {DeviceKind::cuda, cuda::Gpu::at(index).index(), 0}; }

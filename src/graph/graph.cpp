@@ -254,7 +254,11 @@ void Graph::output(const Tensor& tensor, const TensorDesc& desc) {
     invalid("output '{}' is given a description of its own after a view was taken of it; mark it as an output first",
             value.name);
   }
-  if (!is_floating(desc.dtype) && (desc.dtype != value.desc.dtype || value.viewed.value != nullptr))
+  if (value.viewed.value != nullptr && !is_floating(value.desc.dtype)) {
+    invalid("output '{}' is a view, which is copied out, and is {}; expected f16, bf16, f32 or f64", value.name,
+            to_string(value.desc.dtype));
+  }
+  if (!is_floating(desc.dtype) && desc.dtype != value.desc.dtype)
     invalid("output '{}' has type {}; expected f16, bf16, f32 or f64", value.name, to_string(desc.dtype));
   if (desc.dtype != value.desc.dtype) {
     const auto reads = [&](const auto& node) { return std::ranges::count(node->inputs, &value) > 0; };

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/engine.hpp"
+#include "core/fail.hpp"
 
 namespace fusium::detail {
 
@@ -26,6 +27,7 @@ std::size_t place_in_workspace(std::span<Lifetime> lifetimes) {
     }
     placed.insert(std::ranges::upper_bound(placed, next->offset, {}, &Lifetime::offset), next);
     total = std::max(total, next->offset + next->bytes);
+    if (total >= std::size_t{1} << 62) fail(ErrorCode::unsupported, "the workspace is too large: 2^62 bytes or more");
   }
   return total;
 }

@@ -133,6 +133,32 @@ TEST_P(ConvBackward, OnGpu) {
 
 INSTANTIATE_TEST_SUITE_P(Cases, ConvBackward, testing::ValuesIn(backward_cases()), testing::PrintToStringParamName());
 
+/// A NaN in dy reaches what depends on it, and no other output channel's weights.
+void check_nan_in_dy(const Target& target) {
+  for (const i64 groups : {1, 16, 64}) {
+    const ConvCase c{.name = "", .size = {12, 13}, .options = {.padding = 1, .groups = groups}, .dtype = DType::bf16};
+    for (const auto which : kGradients) {
+      const BackwardGraph backward(c, which);
+      std::vector<HostTensor> inputs;
+      for (const Tensor& input : backward.inputs)
+        inputs.emplace_back(input.desc()).fill([](const Dims&) { return 0.5; });
+      inputs[0].transform([](const Dims& at, double x) { return at == Dims{1, 9, 5, 5} ? std::nan("") : x; });
+      const auto expected = backward.evaluate(inputs, reference()).value_or(std::vector<double>());
+      ASSERT_TRUE(std::ranges::any_of(expected, [](double x) { return std::isnan(x); }));
+      if (const auto values = backward.evaluate(inputs, target)) {
+        EXPECT_LE(relative_error(*values, expected), 0x1p-8) << backward.output.name() << ", " << groups << " groups";
+      }
+    }
+  }
+}
+
+TEST(ConvBackwardNan, OnCpu) { for_each_cpu_target(check_nan_in_dy); }
+
+TEST(ConvBackwardNan, OnGpu) {
+  REQUIRE_GPU();
+  for_each_gpu_target(check_nan_in_dy);
+}
+
 // The input's gradient runs on the forward pass's kernels.
 TEST(ConvBackwardKernels, CompileCleanly) {
   for (const ConvCase& c : backward_cases()) {

@@ -1,6 +1,7 @@
 // The graph API: inference, validation, the choice of engines, and plans.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <thread>
 
@@ -143,6 +144,30 @@ TEST(Graph, RefusesBadOutputs) {
   EXPECT_TRUE(throws([&] { a.graph.output(a.result.lse, {DType::f16, {1, 2, 20}}); }, kInvalid, {"expected f32"}));
 }
 
+TEST(Graph, RefusesToConvertAViewOfIntegers) {
+  Graph graph;
+  const Tensor view = graph.slice(graph.input("lengths", {DType::s32, {8}}), 0, 0, 4);
+  EXPECT_TRUE(throws([&] { graph.output(view, f32({4})); }, kInvalid, {"is s32"}));
+}
+
+TEST(Graph, RefusesAWorkspaceWhoseSizeOverflows) {
+  Graph graph;
+  const Tensor x = graph.input("x", {DType::f32, {i64{1} << 59}, Dims{0}});
+  std::vector<Tensor> parts(8);
+  for (Tensor& part : parts) part = graph.slice(graph.unary(Op::abs, x), 0, 0, 1);
+  for (const Tensor& part : parts) graph.output(graph.unary(Op::abs, part));
+  EXPECT_TRUE(throws([&] { (void)graph.build(Device::cpu()); }, kUnsupported, {"workspace", "2^62"}));
+}
+
+TEST(Graph, RefusesABatchWhoseSizeOverflows) {
+  const auto repeated = [](i64 outer, i64 inner) {
+    return TensorDesc(DType::f32, {outer, inner, 1, 1, 1}, {0, 0, 0, 0, 0});
+  };
+  constexpr i64 kLarge = i64{1} << 32;
+  EXPECT_TRUE(
+      throws([&] { Attention(repeated(kLarge, 1), repeated(1, kLarge), repeated(1, 1)); }, kInvalid, {"too large"}));
+}
+
 TEST(Engines, AreTriedInOrderAndAsAsked) {
   const Attention a;
   const auto chosen = [&](const BuildOptions& options) {
@@ -194,6 +219,33 @@ TEST(Plan, RefusesMisuseBeforeWritingAnything) {
   EXPECT_EQ(out, before);
 }
 
+TEST(Plan, RefusesToWriteOverAConstantOrACachesOtherArguments) {
+  const Device cpu = Device::cpu();
+  alignas(16) std::array<float, 8> memory{};
+  alignas(16) std::array<float, 8> other{};
+  Graph graph;
+  const Tensor x = graph.input("x", f32({1, 2}));
+  const Tensor cache = graph.input("cache", f32({2, 2}));
+  const Tensor position = graph.input("position", {DType::s32, {}});
+  const Tensor w = graph.constant("w", Constant(f32({2, 2}), cpu, memory.data()));
+  const Tensor y = graph.linear(x, w, {.post = {{Op::linear, 1, 1}}});
+  graph.output(y);
+  graph.store(cache, y, position);
+  const Plan plan = graph.build(cpu);
+  const Buffer spare(cpu, 16);
+  const Buffer workspace(cpu, plan.workspace_size());
+  const auto refuses = [&](const void* y_data, const void* cache_data, const std::string& message) {
+    return throws(
+        [&] { plan.execute({{x, other.data()}, {position, &other[4]}, {y, y_data}, {cache, cache_data}}, workspace); },
+        kInvalid, {message});
+  };
+  EXPECT_TRUE(refuses(memory.data(), spare.data(), "output 'linear' overlaps 'w'"));
+  EXPECT_TRUE(refuses(&memory[4], &other[4], "cache 'cache' overlaps 'position'"));
+  EXPECT_TRUE(throws([&] { plan.execute({{w, spare}}, workspace); }, kInvalid, {"'w'", "not an input"}));
+  EXPECT_EQ(memory, decltype(memory)());
+  EXPECT_EQ(other, decltype(other)());
+}
+
 void check_many_threads(const Device& device) {
   const Attention a(f32({1, 1, 600, 32}));
   HostTensor x(a.q.desc());
@@ -239,6 +291,7 @@ TEST(Device, ChecksItsArguments) {
   EXPECT_TRUE(throws([] { Device::cpu({.threads = -1}); }, kInvalid, {"threads is -1"}));
   EXPECT_THROW(Device::cuda(1000), Error);
   EXPECT_TRUE(throws([] { Buffer(Device::cpu(), std::size_t{1} << 63); }, ErrorCode::out_of_memory, {"cpu"}));
+  EXPECT_TRUE(throws([] { Buffer(Device::cpu(), 2).copy_to_host(nullptr, 2); }, kInvalid, {"null"}));
   EXPECT_TRUE(throws([] { Buffer(Device::cpu(), 2).copy_from_host("abcd", 4); }, kInvalid, {"4 bytes", "2"}));
 }
 

@@ -118,6 +118,7 @@ std::vector<MergeCase> merge_cases() {
       {"odd_strides", 5, {f32, {3, 13, 21}, {273, 1, 13}, 4}, {f32, {3, 13, 21}, {0, 23, 1}, 4}},
       {"many_dimensions", 2, {f16, {2, 3, 2, 7, 8}}, {f16, {2, 3, 2, 7, 8}, {8, 16, 48, 96, 1}}},
       {"more_than_a_kernel_takes", 35, {bf16, {2, 13, 16}}, {bf16, {2, 13, 16}}},
+      {"batch_past_65535", 2, {f16, {66000, 2, 2}}, {f16, {66000, 2, 2}, Layout::channels_last}},
       {"no_columns", 2, {f32, {13, 0}}, {f32, {13, 0}}},
   };
 }

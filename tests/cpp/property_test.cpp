@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
-#include <array>
 #include <map>
 #include <set>
 
@@ -10,18 +9,11 @@
 #include "cuda/runtime/compiler.hpp"
 #include "cuda/runtime/embedded.hpp"
 #include "graph/lower.hpp"
-#include "support/draw.hpp"
+#include "support/far_apart.hpp"
 #include "support/kernels.hpp"
 
 namespace fusium::test {
 namespace {
-
-/// Kinds of trial take turns. Their shares give each GPU kernel at least one trial in twenty.
-constexpr std::array kTurns{
-    draw_linear,   draw_conv,      draw_prefill,       draw_sdpa_backward, draw_conv_backward, draw_decode,
-    draw_quantize, draw_depthwise, draw_mask_gradient, draw_merge,         draw_long_prefill,  draw_linear_backward,
-    draw_conv,     draw_store,     draw_elementwise,   draw_sdpa_backward, draw_conv_backward, draw_prefill,
-    draw_decode,   draw_quantize,  draw_depthwise,     draw_mask_gradient, draw_long_prefill};
 
 /// On a GPU this many trials in a row are of one kind, and so share most of their kernels.
 constexpr u64 kTrialsOfAKind = 10;
@@ -38,11 +30,12 @@ struct Seeds {
   u64 end;
 };
 
-Trial draw_trial(u64 seed, u64 trials_of_a_kind, const Device& device) {
-  const u64 kind = seed / trials_of_a_kind;
-  Draw draw(kind, seed, device);
-  kTurns[kind % kTurns.size()](draw);
-  return std::move(draw.trial);
+/// On a GPU the last trial of each kind is far apart.
+bool move_far_apart_on_gpu(Trial& trial, u64 seed) {
+  if (seed % kTrialsOfAKind != kTrialsOfAKind - 1) return false;
+  Dice dice(seed);
+  move_far_apart(trial, dice);
+  return true;
 }
 
 /// Each test takes a part of the trials, so that they can be sharded.
@@ -66,21 +59,27 @@ class Property : public testing::TestWithParam<int> {
 };
 
 TEST_P(Property, OnCpu) {
-  for_each_trial(Seeds(20 * kTurns.size()), 1, [](u64 seed, Trial& trial, const Judge& judge) {
+  for_each_trial(Seeds(12 * kTrialTurns), 1, [](u64 seed, Trial& trial, const Judge& judge) {
     for_each_cpu_target([&](Target target) {
       target.device = Device::cpu({.threads = 1 + static_cast<int>((seed + target.device.threads()) % 5)});
       EXPECT_TRUE(judge.accepts(trial.run_on(target))) << target.device.threads() << " threads";
     });
+    Dice dice(seed);
+    move_far_apart(trial, dice);
+    EXPECT_TRUE(judge.accepts(run_far_apart(trial, {.device = Device::cpu(), .engine = "simd"}))) << trial.described();
   });
 }
 
 TEST_P(Property, OnGpu) {
   REQUIRE_GPU();
-  for_each_trial(Seeds(kTrialsOfAKind * kTurns.size()), kTrialsOfAKind, [](u64 seed, Trial&, const Judge& judge) {
+  for_each_trial(Seeds(kTrialsOfAKind * kTrialTurns), kTrialsOfAKind, [](u64 seed, Trial&, const Judge& judge) {
     Trial trial = draw_trial(seed, kTrialsOfAKind, Device::cuda());
-    for (const char* engine : {"sm80", ""})
-      EXPECT_TRUE(judge.accepts(trial.run_on({.device = Device::cuda(), .engine = engine})))
-          << "engine '" << engine << "'";
+    const bool far = move_far_apart_on_gpu(trial, seed);
+    for (const char* engine : {"sm80", ""}) {
+      const Target target{.device = Device::cuda(), .engine = engine};
+      EXPECT_TRUE(judge.accepts(far ? run_far_apart(trial, target) : trial.run_on(target)))
+          << "engine '" << engine << "'" << (far ? trial.described() : "");
+    }
   });
 }
 
@@ -94,7 +93,8 @@ struct Survey {
         trials[std::filesystem::path(name).stem()] = 0;
     }
     for (u64 seed = seeds.first; seed < seeds.end; ++seed) {
-      const Trial trial = draw_trial(seed, kTrialsOfAKind, Device::cpu());
+      Trial trial = draw_trial(seed, kTrialsOfAKind, Device::cpu());
+      move_far_apart_on_gpu(trial, seed);
       std::set<std::string> names;
       for (const detail::Call& call : detail::lower(detail::state_of(trial.graph))) {
         EXPECT_EQ(cuda::sm80_engine().check(call.problem, cuda::kH100), std::nullopt) << "trial " << seed;

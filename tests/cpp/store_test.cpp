@@ -110,6 +110,8 @@ std::vector<Case> all_cases() {
       quantizing("by_head", {bf16, {2, 3, 2, 50, 16}, {1600, 3200, 800, 16, 1}}, s4, {.group = Per::head}),
       quantizing("by_tensor", {f32, {2, 5, 700, 24}}, u8, {.group = Per::tensor}),
       quantizing("by_tensor_of_nothing", {f32, {2, 0, 3, 8}}, u4, {.group = Per::tensor}),
+      quantizing("batch_past_65535", {f32, {66000, 1, 1, 2}}, s8, {}),
+      quantizing("heads_past_65535", {f32, {66000, 1, 2}}, s8, {.group = Per::head}),
       {"plain", Storing{.cache = {bf16, {4, 3, 16, 128}}}},
       {"plain_converted", Storing{.cache = {f16, {6, 3, 4, 40}, Layout::bshd}, .source = f32, .paged = true}},
       {"plain_transposed", Storing{.cache = {f32, {4, 3, 16, 21}, {1008, 336, 1, 16}, 4}, .by_token = true}},

@@ -170,6 +170,7 @@ void SdpaShapes::infer_batch(const SdpaOptions& options) {
             kv_source->described(), v_.described());
   }
   batch_ = *batch;
+  validate_desc(name_, {common_.dtype, batch_});
   out_batch_ = common_.q_packed ? batch_of(q_) : batch_;
   common_.batch = limited(TensorDesc(DType::f32, batch_).elements());
 

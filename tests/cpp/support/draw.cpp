@@ -1,6 +1,7 @@
 #include "support/draw.hpp"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 namespace fusium::test {
@@ -59,6 +60,22 @@ Tensor Draw::normal(const std::string& name, const TensorDesc& desc, double devi
 
 DType Draw::beside(DType dtype) {
   return dtype != DType::f64 && kind.percent(15) ? kind.pick({DType::f32, DType::f32, DType::f16, DType::bf16}) : dtype;
+}
+
+Trial draw_trial(u64 seed, u64 trials_of_a_kind, const Device& device) {
+  // These shares give each GPU kernel at least one trial in twenty.
+  constexpr std::array kTurns{draw_linear,        draw_conv,          draw_prefill,      draw_sdpa_backward,
+                              draw_conv_backward, draw_decode,        draw_quantize,     draw_depthwise,
+                              draw_mask_gradient, draw_merge,         draw_long_prefill, draw_linear_backward,
+                              draw_conv,          draw_store,         draw_elementwise,  draw_sdpa_backward,
+                              draw_conv_backward, draw_prefill,       draw_decode,       draw_quantize,
+                              draw_depthwise,     draw_mask_gradient, draw_long_prefill, draw_merge,
+                              draw_long_gradient};
+  static_assert(kTurns.size() == kTrialTurns);
+  const u64 kind = seed / trials_of_a_kind;
+  Draw draw(kind, seed, device);
+  kTurns[kind % kTurns.size()](draw);
+  return std::move(draw.trial);
 }
 
 }  // namespace fusium::test

@@ -8,7 +8,6 @@
 
 namespace fusium::test {
 
-/// The same numbers from the same seed on every platform.
 class Dice {
  public:
   explicit Dice(u64 seed) : generator_(seed) {}
@@ -69,6 +68,7 @@ void draw_conv(Draw& draw);
 void draw_depthwise(Draw& draw);
 void draw_linear_backward(Draw& draw);
 void draw_conv_backward(Draw& draw);
+void draw_long_gradient(Draw& draw);
 void draw_elementwise(Draw& draw);
 void draw_prefill(Draw& draw);
 void draw_long_prefill(Draw& draw);
@@ -78,5 +78,12 @@ void draw_mask_gradient(Draw& draw);
 void draw_store(Draw& draw);
 void draw_quantize(Draw& draw);
 void draw_merge(Draw& draw);
+/// Both passes over more than 65535 tiny sequences, or heads.
+void draw_crowded_attention(Draw& draw, bool sequences);
+
+/// The families take turns, and start again after this many.
+constexpr u64 kTrialTurns = 25;
+/// Trials whose seeds have the same quotient by `trials_of_a_kind` differ in only their sizes and data.
+Trial draw_trial(u64 seed, u64 trials_of_a_kind, const Device& device);
 
 }  // namespace fusium::test

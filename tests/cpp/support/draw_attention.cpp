@@ -127,7 +127,7 @@ void forward(Draw& draw, SdpaCase c, int quantized_percent) {
   draw_cache(draw, c, quantized_percent);
   const auto [added, order] = add_forward(draw, c);
   const auto& [o, lse] = added.result;
-  draw.trial.output(o, draw.laid_out(draw.kind.percent(15) ? f32 : c.dtype, o.desc().shape, order, Use::distinct));
+  draw.trial.output(o, draw.laid_out(draw.beside(c.dtype), o.desc().shape, order, Use::distinct));
   if (c.lse) draw.trial.output(lse, draw.laid_out(f32, lse.desc().shape, Use::distinct));
   draw.trial.plain_formula = [c] {
     SdpaOutputs plain = plain_formula(c, make_inputs(c));
@@ -136,9 +136,8 @@ void forward(Draw& draw, SdpaCase c, int quantized_percent) {
 }
 
 /// Both passes, in one graph.
-void backward(Draw& draw, bool of_mask) {
+void backward(Draw& draw, SdpaCase c, bool of_mask) {
   Trial& trial = draw.trial;
-  SdpaCase c = draw_shape(draw, 400, 400);
   draw_options(draw, c);
   c.backward = {.d_lse = draw.kind.percent(25)};
   c.options.deterministic = draw.kind.percent(30);
@@ -185,7 +184,19 @@ void draw_long_prefill(Draw& draw) {
   forward(draw, c, 100);
 }
 
-void draw_sdpa_backward(Draw& draw) { backward(draw, false); }
-void draw_mask_gradient(Draw& draw) { backward(draw, true); }
+void draw_sdpa_backward(Draw& draw) { backward(draw, draw_shape(draw, 400, 400), false); }
+void draw_mask_gradient(Draw& draw) { backward(draw, draw_shape(draw, 400, 400), true); }
+
+void draw_crowded_attention(Draw& draw, bool sequences) {
+  constexpr i64 kMany = 66000;
+  backward(draw,
+           {.name = "",
+            .batch = sequences ? kMany : 1,
+            .heads = sequences ? 1 : kMany,
+            .q_len = 2,
+            .head_dim = 8,
+            .dtype = bf16},
+           sequences);
+}
 
 }  // namespace fusium::test

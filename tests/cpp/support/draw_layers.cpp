@@ -242,6 +242,13 @@ void draw_depthwise(Draw& draw) { forward(draw, conv_layer(draw, true)); }
 void draw_linear_backward(Draw& draw) { backward(draw, linear_layer(draw)); }
 void draw_conv_backward(Draw& draw) { backward(draw, conv_layer(draw, draw.kind.percent(25))); }
 
+void draw_long_gradient(Draw& draw) {
+  Layer layer{.dtype = any_type(draw), .order = {0, 1}, .weight_order = {0, 1}, .outputs = draw_channels(draw, 24)};
+  layer.x = {1024 + draw.size.length(2000), draw_channels(draw, 24)};
+  layer.weight = {layer.outputs, layer.x[1]};
+  backward(draw, layer);
+}
+
 void draw_elementwise(Draw& draw) {
   const DType dtype = any_type(draw);
   Dims shape;

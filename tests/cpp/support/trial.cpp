@@ -80,11 +80,14 @@ Judge::Judge(Trial& trial) {
       if (std::isfinite(values[i])) largest = std::max(largest, std::abs(values[i]));
       if (!plain.empty()) plain_error = std::max(plain_error, std::abs(plain[index].at(i) - values[i]));
     }
-    EXPECT_LE(plain_error, 0.25 * largest) << "the plain formula and the reference disagree on " << tensor.name();
+    const double noise = trial.noise * largest;
+    // In 16 bits the plain formula may be worthless, as it is for ALiBi over a long distance.
+    EXPECT_TRUE(trial.noise > 1e-4 || plain_error <= 100 * noise)
+        << "the plain formula and the reference disagree on " << tensor.name();
     expected_.push_back({.name = tensor.name(),
                          .values = std::move(values),
                          .relative = trial.noise == 0 ? 0 : 2 * epsilon_of(tensor.desc().dtype) + trial.noise,
-                         .absolute = trial.noise * largest + 3 * plain_error});
+                         .absolute = noise + std::min(3 * plain_error, 16 * noise)});
   }
 }
 

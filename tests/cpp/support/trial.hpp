@@ -39,7 +39,8 @@ struct Trial {
   /// How far an element may be off before it is rounded, relative to the largest of its tensor or to 1. Zero asks for
   /// the reference's bits.
   double noise = 0;
-  /// If set, gives the plain formula's results. Three times its worst error is then allowed too.
+  /// If set, gives the plain formula's results. Three times its worst error is then allowed too, up to 16 times the
+  /// noise.
   std::function<Results()> plain_formula;
 };
 
