@@ -66,7 +66,10 @@ TEST_P(Property, OnCpu) {
     });
     Dice dice(seed);
     move_far_apart(trial, dice);
-    EXPECT_TRUE(judge.accepts(run_far_apart(trial, {.device = Device::cpu(), .engine = "simd"}))) << trial.described();
+    const auto edge = dice.pick({SparseBuffer::Edge::first, SparseBuffer::Edge::last});
+    for_each_cpu_target([&](const Target& target) {
+      EXPECT_TRUE(judge.accepts(run_far_apart(trial, target, edge))) << trial.described();
+    });
   });
 }
 

@@ -1,6 +1,7 @@
 #include "support/far_apart.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -13,7 +14,7 @@ namespace {
 /// Calls body(offset in the host tensor's storage, offset in the far one's memory, bytes) for each stretch that they
 /// share.
 void for_each_piece(const HostTensor& host, const TensorDesc& far, const std::function<void(i64, i64, i64)>& body) {
-  const TensorDesc& near = host.desc();
+  const TensorDesc near = in_whole_bytes(host.desc());
   const auto size = static_cast<i64>(size_of(near.dtype));
   const auto total = static_cast<i64>(near.bytes());
   const auto start = static_cast<i64>(host.start());
@@ -26,16 +27,24 @@ void for_each_piece(const HostTensor& host, const TensorDesc& far, const std::fu
 
 }  // namespace
 
-SparseBuffer::SparseBuffer(const Device& device, std::size_t bytes) : device_(device) {
+SparseBuffer::SparseBuffer(const Device& device, std::size_t bytes, std::size_t alignment, Edge edge)
+    : device_(device) {
   if (device.kind() == DeviceKind::cuda) {
-    const auto buffer = std::make_shared<Buffer>(device, bytes);
-    data_ = {buffer, buffer->data()};
+    const auto buffer = std::make_shared<Buffer>(device, alignment + bytes);
+    owner_ = buffer;
+    data_ = static_cast<std::byte*>(buffer->data()) + alignment;
     return;
   }
-  void* const data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (data == MAP_FAILED) throw std::bad_alloc();
-  madvise(data, bytes, MADV_NOHUGEPAGE);
-  data_ = {data, [bytes](void* at) { munmap(at, bytes); }};
+  const std::size_t page = getpagesize();
+  const std::size_t usable = round_up(bytes, page);
+  const std::size_t all = usable + 2 * page;
+  void* const start = mmap(nullptr, all, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  owner_ = {start, [all](void* at) { munmap(at, all); }};
+  data_ = static_cast<std::byte*>(start) + page;
+  if (mprotect(data_, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  madvise(data_, usable, MADV_NOHUGEPAGE);
+  if (edge == Edge::last) data_ += usable - round_up(bytes, alignment);
 }
 
 void SparseBuffer::copy(void* target, const void* source, std::size_t bytes) const {
@@ -62,22 +71,23 @@ void move_far_apart(Trial& trial, Dice& dice) {
   }
 }
 
-Results run_far_apart(const Trial& trial, const Target& target) {
+Results run_far_apart(const Trial& trial, const Target& target, SparseBuffer::Edge edge) {
   const Plan plan = trial.graph.build(target.device, {.engine = target.engine});
   std::vector<SparseBuffer> buffers;
   std::vector<Binding> bindings;
   for (const auto* side : {&trial.written, &trial.inputs}) {
     for (const auto& [tensor, host] : *side) {
-      const SparseBuffer& buffer = buffers.emplace_back(target.device, host.desc().alignment + tensor.desc().bytes());
-      std::byte* const start = buffer.data() + host.desc().alignment;
+      const SparseBuffer& buffer =
+          buffers.emplace_back(target.device, tensor.desc().bytes(), host.desc().alignment, edge);
+      std::byte* const start = buffer.data();
       const std::byte* const source = host.storage().data();
       for_each_piece(host, in_whole_bytes(tensor.desc()),
                      [&](i64 near, i64 far, i64 bytes) { buffer.copy(start + far, source + near, bytes); });
       bindings.push_back({tensor, start});
     }
   }
-  const Buffer workspace(target.device, plan.workspace_size());
-  plan.execute(bindings, workspace);
+  const SparseBuffer workspace(target.device, plan.workspace_size(), 1, edge);
+  plan.execute(bindings, workspace.data());
   target.device.synchronize();
 
   Results results;
@@ -85,7 +95,7 @@ Results run_far_apart(const Trial& trial, const Target& target) {
     HostTensor host = before;
     const SparseBuffer& buffer = buffers[results.size()];
     for_each_piece(host, in_whole_bytes(tensor.desc()), [&](i64 near, i64 far, i64 bytes) {
-      buffer.copy(host.storage().data() + near, buffer.data() + host.desc().alignment + far, bytes);
+      buffer.copy(host.storage().data() + near, buffer.data() + far, bytes);
     });
     results.push_back(host.values());
   }

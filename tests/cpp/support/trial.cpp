@@ -73,12 +73,14 @@ Judge::Judge(Trial& trial) {
   for (std::vector<double>& values : trial.run_on(reference())) {
     const std::size_t index = expected_.size();
     const Tensor& tensor = trial.written[index].first;
+    const double rounding = epsilon_of(tensor.desc().dtype);
     double largest = 1;
     double plain_error = 0;
     for (std::size_t i = 0; i < values.size(); ++i) {
       if (!is_ordinary(values[i]) && !plain.empty()) continue;
       if (std::isfinite(values[i])) largest = std::max(largest, std::abs(values[i]));
-      if (!plain.empty()) plain_error = std::max(plain_error, std::abs(plain[index].at(i) - values[i]));
+      if (plain.empty()) continue;
+      plain_error = std::max(plain_error, std::abs(plain[index].at(i) - values[i]) - rounding * std::abs(values[i]));
     }
     const double noise = trial.noise * largest;
     // In 16 bits the plain formula may be worthless, as it is for ALiBi over a long distance.
@@ -86,7 +88,7 @@ Judge::Judge(Trial& trial) {
         << "the plain formula and the reference disagree on " << tensor.name();
     expected_.push_back({.name = tensor.name(),
                          .values = std::move(values),
-                         .relative = trial.noise == 0 ? 0 : 2 * epsilon_of(tensor.desc().dtype) + trial.noise,
+                         .relative = trial.noise == 0 ? 0 : 2 * rounding + trial.noise,
                          .absolute = noise + std::min(3 * plain_error, 16 * noise)});
   }
 }
