@@ -6,10 +6,11 @@ from fusium._constant import Constant, constant
 from fusium._errors import Error
 from fusium._functions import conv, linear
 from fusium._graph import Graph, Plan
-from fusium._native import Tensor
+from fusium._native import VERSION, Tensor
 from fusium._quantized import Quantized
 from fusium._runtime import devices, engines
 
+__version__ = VERSION
 __all__ = [
     "Constant",
     "Error",

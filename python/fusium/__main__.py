@@ -1,44 +1,86 @@
 """The `fusium` command."""
 
 import argparse
+import signal
 import sys
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from fusium import _commands, _native
 from fusium._errors import Error
 
+_CASES = """A workload file has one case a line, like these two. In Fusium's sources,
+bench/workloads/README.md lists all the fields.
 
-def _bench(arguments: argparse.Namespace) -> int:
-    try:
-        from fusium.bench import run  # noqa: PLC0415 (it needs the optional packages)
-    except ModuleNotFoundError as error:
-        raise Error(f"bench needs {error.name}; install fusium[bench]", "unsupported") from error
-    return run(arguments.workloads, arguments.device, arguments.only, arguments.peers, arguments.json, arguments.chart)
+  {"name": "mlp", "op": "linear", "dtype": "bf16", "m": 512, "n": 3072, "k": 768, "bias": true, "post": ["gelu"]}
+  {"name": "prefill", "op": "sdpa", "dtype": "bf16", "layout": "bshd", "mask": "causal", "backward": false, \
+"batch": 1, "heads": 32, "kv_heads": 8, "q_len": 4096, "kv_len": 4096, "head_dim": 128, "v_dim": 128}"""
+_CACHE = "The cache is the folder $FUSIUM_CACHE_DIR, or else $XDG_CACHE_HOME/fusium or ~/.cache/fusium."
+_GPUS = (
+    f"cuda:N; or a GPU that need not be here: {', '.join(_native.known_gpus())}, or what `fusium info` prints for it"
+)
+
+
+def _add(commands: Any, name: str, run: Callable[..., int], summary: str, text: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=textwrap.fill(text, 78), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def _take_cases(parser: argparse.ArgumentParser, device: str, files: str | None = None) -> None:
+    parser.epilog = _CASES
+    parser.add_argument("workloads", type=Path, nargs=files, help="a file with one case a line, in JSON")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="cases or families; wildcards are allowed")
+    parser.add_argument("--device", help=f"{device} (default: the first GPU if there is one)")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fusium", description="Fused operations for CPUs and NVIDIA GPUs.")
+    parser.add_argument("--version", action="version", version=f"Fusium {_native.VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    bench = commands.add_parser(
-        "bench",
-        help="time workloads beside the peers",
-        description="Checks and times each case of a workload file on Fusium and on each installed peer.",
+
+    text = "Shows the devices and their engines, the compiler of GPU kernels, and the cache. Says what is missing."
+    _add(commands, "info", _commands.info, "show the devices, engines, compiler and cache", text)
+
+    text = (
+        "Shows which engines accept each step of a case, and why the others refuse. The first that accepts runs it. "
+        "For a GPU it also lists the kernels. Nothing is compiled or run."
     )
-    bench.add_argument("workloads", type=Path, help="a file with one case a line, in JSON")
-    bench.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU if there is one)")
-    bench.add_argument("--only", nargs="+", metavar="NAME", help="cases or families; wildcards are allowed")
+    _take_cases(_add(commands, "explain", _commands.explain, "say how workloads would run", text), f"cpu; {_GPUS}")
+
+    text = (
+        "Compiles the GPU kernels that the cases need, so that no first call has to. It needs NVRTC, but no GPU. "
+        f"{_CACHE} A copy of it serves any machine with such a GPU and the same versions of Fusium and NVRTC."
+    )
+    precompile = _add(commands, "precompile", _commands.precompile, "fill the kernel cache from workloads", text)
+    _take_cases(precompile, _GPUS, "+")
+    precompile.add_argument("-j", "--jobs", type=int, metavar="N", help="kernels at a time (default: one a core)")
+
+    text = "Checks and times each case of a workload file on Fusium and on each installed peer."
+    bench = _add(commands, "bench", _commands.bench, "time workloads beside the peers", text)
+    _take_cases(bench, "cpu, cuda or cuda:N")
     bench.add_argument("--peers", nargs="*", metavar="PEER", help="the peers to run (default: all)")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write every time to FILE")
     bench.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios into FILE (.png, .svg or .pdf)")
-    bench.set_defaults(command=_bench)
+
+    cache = commands.add_parser("cache", help="manage the kernel cache", description=_CACHE)
+    text = f"Deletes the compiled kernels, and no other file. They are compiled again when they are needed. {_CACHE}"
+    actions = cache.add_subparsers(required=True, metavar="ACTION")
+    _add(actions, "clear", _commands.clear_cache, "delete the compiled kernels", text)
     return parser
 
 
 def main(words: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
-    arguments = _parser().parse_args(words)
+    arguments = vars(_parser().parse_args(words))
     try:
-        status: int = arguments.command(arguments)
+        status: int = arguments.pop("run")(**arguments)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
         print(f"fusium: {error}", file=sys.stderr)
         return 2

@@ -17,7 +17,8 @@ from fusium._quantized import Group, Quantized, Request
 _LAYOUTS = {"contiguous": 0, "bhsd": 0, "channels_first": 0, "bshd": 1, "channels_last": 2}
 
 
-def _describe(dtype: str, shape: Sequence[int], layout: str, strides: Sequence[int] | None) -> _native.TensorDesc:
+def describe(dtype: str, shape: Sequence[int], layout: str, strides: Sequence[int] | None) -> _native.TensorDesc:
+    """Returns a tensor's description, from its strides or else its layout."""
     for what, value, known in (("dtype", dtype, DTYPE_CODES), ("layout", layout, _LAYOUTS)):
         if value not in known:
             raise Error(f"{what} is {value!r}; expected one of {', '.join(known)}")
@@ -57,7 +58,8 @@ def _pairs(tensor: Tensor | Quantized, array: Any) -> list[tuple[Tensor, Any]]:
     return list(zip(tensor.parts, array.parts, strict=True))
 
 
-def _device_index(device: Any) -> int:
+def device_index(device: Any) -> int:
+    """Returns a GPU's number, or -1 for the CPU."""
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
     if match is None:
         raise Error(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:N'")
@@ -101,7 +103,7 @@ class Graph:
     """Operations on tensors of fixed shapes. The nodes take the options of the functions of the same names."""
 
     def __init__(self) -> None:
-        self._graph = _native.Graph()
+        self.native = _native.Graph()
         self._constants: list[Constant] = []
 
     def input(
@@ -115,8 +117,8 @@ class Graph:
         like: Any = None,
     ) -> Tensor:
         """Adds an input that has a type, a shape, and a layout or strides; or that is described `like` an array."""
-        return self._graph.input(
-            name, _describe(dtype, shape, layout, strides) if like is None else _describe_array(like)
+        return self.native.input(
+            name, describe(dtype, shape, layout, strides) if like is None else _describe_array(like)
         )
 
     def quantized_input(self, name: str, like: Quantized) -> Quantized:
@@ -124,13 +126,13 @@ class Graph:
         if not isinstance(like, Quantized):
             raise Error(f"'like' is a {type(like).__name__}; expected a Quantized")
         arrays, nibbles = like.arguments(name)
-        parts = [self._graph.input(key, _describe_array(array, *nibbles.get(key, ()))) for key, array in arrays.items()]
+        parts = [self.native.input(key, _describe_array(array, *nibbles.get(key, ()))) for key, array in arrays.items()]
         return Quantized(parts[0], parts[1], parts[2] if len(parts) > 2 else None, like.dtype, like.group)
 
     def constant(self, name: str, weight: Constant) -> Tensor:
         """Adds a tensor whose data the plan holds."""
         self._constants.append(weight)
-        return self._graph.constant(name, weight.native)
+        return self.native.constant(name, weight.native)
 
     def sdpa(
         self,
@@ -160,7 +162,7 @@ class Graph:
         optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
         tensors, _, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap, dropout)
         numbers = _take_seed(tensors, dropout, seed)
-        return tuple(self._graph.sdpa(_checked(tensors), settings, numbers, name)[: 3 if return_lse_rest else 2])
+        return tuple(self.native.sdpa(_checked(tensors), settings, numbers, name)[: 3 if return_lse_rest else 2])
 
     def sdpa_backward(
         self,
@@ -202,11 +204,11 @@ class Graph:
         if d_lse is not None:
             tensors["d_lse"] = d_lse
         numbers = _take_seed(tensors, dropout, seed)
-        return self._graph.sdpa_backward(_checked(tensors), settings, numbers, bool(deterministic), name)
+        return self.native.sdpa_backward(_checked(tensors), settings, numbers, bool(deterministic), name)
 
     def merge(self, outputs: Sequence[Tensor], lses: Sequence[Tensor], *, name: str = "") -> tuple[Tensor, Tensor]:
         """Returns the output and the LSE of attention over all of the parts' keys."""
-        o, lse = self._graph.merge(list(_checked(merge_arguments(outputs, lses)).values()), name)
+        o, lse = self.native.merge(list(_checked(merge_arguments(outputs, lses)).values()), name)
         return o, lse
 
     def store(
@@ -219,7 +221,7 @@ class Graph:
         name: str = "",
     ) -> None:
         """Writes into an input, or a view of one. Later nodes see what it wrote, and earlier ones do not."""
-        self._graph.store(_checked(store_arguments(cache, new, positions, page_table)[0]), name)
+        self.native.store(_checked(store_arguments(cache, new, positions, page_table)[0]), name)
 
     def quantize(
         self,
@@ -233,7 +235,7 @@ class Graph:
     ) -> Quantized:
         """Returns a Quantized of tensors, for `sdpa` or `output`."""
         request = Request.of(x, dtype, group, scale_dtype, zero_points)
-        return request.result(self._graph.quantize(_checked({"x": x})["x"], request.format, name))
+        return request.result(self.native.quantize(_checked({"x": x})["x"], request.format, name))
 
     def linear(
         self,
@@ -246,7 +248,7 @@ class Graph:
         name: str = "",
     ) -> Tensor:
         """Adds a linear layer."""
-        return self._graph.weighted(x, weight, bias, *split_post(post), None, tf32, name)
+        return self.native.weighted(x, weight, bias, *split_post(post), None, tf32, name)
 
     def conv(
         self,
@@ -266,13 +268,13 @@ class Graph:
     ) -> Tensor:
         """Adds a convolution."""
         options = geometry(stride, padding, dilation, groups, transposed, output_padding)
-        return self._graph.weighted(x, weight, bias, *split_post(post), options, tf32, name)
+        return self.native.weighted(x, weight, bias, *split_post(post), options, tf32, name)
 
     def linear_backward(
         self, dy: Tensor, x: Tensor, weight: Tensor, *, tf32: bool = False, name: str = ""
     ) -> tuple[Tensor, ...]:
         """Returns the gradients of x, the weight and the bias. Only those that an output needs are computed."""
-        return tuple(self._graph.weighted_backward(dy, x, weight, None, tf32, name))
+        return tuple(self.native.weighted_backward(dy, x, weight, None, tf32, name))
 
     def conv_backward(
         self,
@@ -291,53 +293,53 @@ class Graph:
     ) -> tuple[Tensor, ...]:
         """Is like `linear_backward`, with the options of the forward convolution."""
         options = geometry(stride, padding, dilation, groups, transposed, output_padding)
-        return tuple(self._graph.weighted_backward(dy, x, weight, options, tf32, name))
+        return tuple(self.native.weighted_backward(dy, x, weight, options, tf32, name))
 
     def unary_backward(self, op: str, dy: Tensor, x: Tensor, a: float | None = None, b: float | None = None) -> Tensor:
         """Returns dy times the derivative at x."""
-        return self._graph.unary_backward(op, dy, x, a, b)
+        return self.native.unary_backward(op, dy, x, a, b)
 
     def binary_backward(
         self, op: str, dy: Tensor, x: Tensor, other: Tensor, alpha: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradients of x and of `other`, both in the result's shape."""
-        return self._graph.binary_backward(op, dy, x, other, alpha)
+        return self.native.binary_backward(op, dy, x, other, alpha)
 
     def unary(self, op: str, x: Tensor, a: float | None = None, b: float | None = None) -> Tensor:
         """Adds an elementwise node, which is fused into x's producer where that is possible."""
-        return self._graph.unary(op, x, a, b)
+        return self.native.unary(op, x, a, b)
 
     def binary(self, op: str, x: Tensor, other: Tensor, alpha: float = 1) -> Tensor:
         """Adds x OP alpha * other. The two broadcast against each other."""
-        return self._graph.binary(op, x, other, alpha)
+        return self.native.binary(op, x, other, alpha)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """Returns a view, or a copy where strides cannot give the shape. One size may be -1."""
-        return self._graph.reshape(x, shape)
+        return self.native.reshape(x, shape)
 
     def permute(self, x: Tensor, order: Sequence[int]) -> Tensor:
         """Returns a view with its dimensions in another order."""
-        return self._graph.permute(x, order)
+        return self.native.permute(x, order)
 
     def slice(self, x: Tensor, dimension: int, begin: int, end: int, step: int = 1) -> Tensor:
         """Returns a view of a range of one dimension."""
-        return self._graph.slice(x, dimension, begin, end, step)
+        return self.native.slice(x, dimension, begin, end, step)
 
     def output(self, tensor: Tensor | Quantized, *, like: Any = None) -> None:
         """Marks a result as one that `execute` writes: as it was inferred, or in the type and strides of an array."""
         if not isinstance(tensor, Quantized):
-            self._graph.output(tensor, None if like is None else _describe_array(like))
+            self.native.output(tensor, None if like is None else _describe_array(like))
             return
         if like is not None:
             raise Error("`like` is given for a quantized output; expected none, since it is contiguous")
         for part in tensor.parts:
-            self._graph.output(part, None)
+            self.native.output(part, None)
 
     def explain(
         self, device: Any = "cpu", *, engine: str = "", prefer: Sequence[str] = (), disable: Sequence[str] = ()
     ) -> list[str]:
         """Returns every engine's answer for every step."""
-        return self._graph.explain(_device_index(device), engine, prefer, disable)
+        return self.native.explain(device_index(device), engine, prefer, disable)
 
     def build(
         self,
@@ -349,5 +351,5 @@ class Graph:
         disable: Sequence[str] = (),
     ) -> Plan:
         """Fuses, chooses engines and compiles."""
-        plan = self._graph.build(_device_index(device), threads, engine, prefer, disable)
+        plan = self.native.build(device_index(device), threads, engine, prefer, disable)
         return Plan(plan, list(self._constants))

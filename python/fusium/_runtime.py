@@ -1,5 +1,6 @@
 """Devices, the choice of engines, and where the kernel compiler is."""
 
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,15 @@ _native.add_compiler_folders(
         if root and (folder := Path(root, "nvidia", package, "lib")).is_dir()
     ]
 )
+
+
+def announce_compilation() -> None:
+    """The native module calls this before the first kernel that the process has to compile."""
+    logging.getLogger("fusium").warning(
+        "Fusium is compiling GPU kernels, which takes a second or two for each. They are kept in %s for later runs; "
+        "`fusium precompile` makes them ahead of time.",
+        _native.cache_folder() or "$FUSIUM_CACHE_DIR, if that is set,",
+    )
 
 
 def devices() -> dict[str, str]:

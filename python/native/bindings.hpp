@@ -63,5 +63,6 @@ std::vector<Tensor> add_merge(Graph& graph, std::span<const Tensor> parts, const
 void bind_attention(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_kernels(nb::module_& module);
 
 }  // namespace fusium::python

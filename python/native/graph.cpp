@@ -172,9 +172,11 @@ void bind_graph(nb::module_& module) {
                lines.push_back(to_string(answer));
              return lines;
            })
-      .def("build",
-           [](const Graph& self, int device, int threads, const std::string& engine, const Names& prefer,
-              const Names& disable) { return self.build(device_at(device, threads), {engine, prefer, disable}); });
+      .def("build", [](const Graph& self, int device, int threads, const std::string& engine, const Names& prefer,
+                       const Names& disable) {
+        const nb::gil_scoped_release unlocked;  // It may wait for another thread's compilation, which may log.
+        return self.build(device_at(device, threads), {engine, prefer, disable});
+      });
 }
 
 }  // namespace fusium::python

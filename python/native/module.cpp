@@ -9,7 +9,6 @@
 #include "bindings.hpp"
 #include "call.hpp"
 #include "core/fail.hpp"
-#include "cuda/runtime/compiler.hpp"
 #include "graph/engines.hpp"
 
 namespace fusium::python {
@@ -44,10 +43,11 @@ nb::object choose_engines(std::string engine, std::vector<std::string> prefer, s
 NB_MODULE(_native, module) {
   using namespace fusium::python;
   nb::register_exception_translator(translate_error);
+  module.attr("VERSION") = FUSIUM_VERSION;
   bind_attention(module);
   bind_functions(module);
   bind_graph(module);
+  bind_kernels(module);
   module.def("devices", list_devices);
   module.def("exchange_engine_choice", choose_engines);
-  module.def("add_compiler_folders", fusium::cuda::add_compiler_folders);
 }

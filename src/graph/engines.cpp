@@ -46,6 +46,12 @@ std::string to_string(const EngineAnswer& answer) {
 
 namespace detail {
 
+std::vector<const Engine*> gpu_engines() {
+  std::vector<const Engine*> chosen(all_engines().begin(), all_engines().end());
+  std::erase_if(chosen, [](const Engine* engine) { return engine->device_kind() != DeviceKind::cuda; });
+  return chosen;
+}
+
 void check_engine_names(const BuildOptions& options) {
   if (!options.engine.empty()) engine_named(options.engine);
   for (const std::string& name : options.prefer) engine_named(name);

@@ -8,6 +8,9 @@
 
 namespace fusium::detail {
 
+/// The engines of GPUs, in order of priority.
+std::vector<const Engine*> gpu_engines();
+
 /// Throws if the options name an engine that does not exist.
 void check_engine_names(const BuildOptions& options);
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 import fusium
+from fusium._cases import Case
 from fusium._errors import Error
 from fusium._quantized import Quantized, Request
 from fusium.bench._attention_masks import Masking
 from fusium.bench._attention_peers import AttentionPeers
-from fusium.bench._workloads import DTYPES, Call, Case, Contender, Inputs, error_and_limit
+from fusium.bench._workloads import DTYPES, Call, Contender, Inputs, error_and_limit
 
 _SAMPLED_ROWS = 1024
 _OPTIONS = ("v_in_k", "page_size", "packed", "lengths", "sliding", "softcap", "sinks")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusium._cases import Case
 from fusium._errors import Error
-from fusium.bench._workloads import Case
 
 _FLAGS = {"none": False, "causal": "top_left", "causal_bottom_right": "bottom_right"}
 _DENSE = ("padding", "documents", "window", "bias")

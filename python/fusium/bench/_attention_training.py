@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusium._cases import Case
 from fusium._errors import Error
 from fusium.bench._attention import Attention
-from fusium.bench._workloads import Call, Case, Contender, Inputs, error_and_limit
+from fusium.bench._workloads import Call, Contender, Inputs, error_and_limit
 
 _FORWARD_ONLY = ("kv_dtype", "page_size", "packed", "v_in_k", "onnxruntime", "openvino")
 """Fields and peers."""

@@ -12,13 +12,14 @@ from rich.markup import escape
 from rich.progress import Progress
 
 import fusium
+from fusium._cases import Case, read_cases
 from fusium._errors import Error
 from fusium.bench._attention import Attention
 from fusium.bench._attention_training import AttentionTraining
 from fusium.bench._report import Result, draw_chart, table
 from fusium.bench._timing import input_sets, time_on_cpu, time_on_gpu
 from fusium.bench._weighted_backward import weighted_pass
-from fusium.bench._workloads import Benchmark, Call, Case, Contender, Inputs, read_cases
+from fusium.bench._workloads import Benchmark, Call, Contender, Inputs
 
 _OPERATIONS: dict[str, Callable[[Case, torch.device], Benchmark]] = {
     "sdpa": lambda case, device: (AttentionTraining if case["backward"] else Attention)(case, device),

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import fusium
+from fusium._cases import Case
 from fusium.bench import _outside
-from fusium.bench._workloads import DTYPES, Call, Case, Contender, Inputs, error_and_limit
+from fusium.bench._workloads import DTYPES, Call, Contender, Inputs, error_and_limit
 
 _SAMPLED_ROWS = 256
 _BINARY = ("add", "mul")

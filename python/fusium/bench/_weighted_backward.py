@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fusium._cases import Case
 from fusium._errors import Error
 from fusium._options import geometry
 from fusium.bench._weighted import Weighted, to_tf32
-from fusium.bench._workloads import Benchmark, Call, Case, Contender, Inputs, error_and_limit
+from fusium.bench._workloads import Benchmark, Call, Contender, Inputs, error_and_limit
 from fusium.torch._operators import weighted_backward
 
 

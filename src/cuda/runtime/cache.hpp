@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace fusium::cuda {
 
@@ -23,6 +24,8 @@ class DiskCache {
   [[nodiscard]] std::optional<Binary> find(const std::string& key) const;
   /// Other processes see the whole entry or none of it.
   void insert(const std::string& key, const Binary& binary) const;
+  /// The cache's own files, unfinished ones included. The folder may hold others.
+  [[nodiscard]] std::vector<std::filesystem::path> files() const;
 
  private:
   [[nodiscard]] std::filesystem::path path_of(const std::string& key) const;

@@ -4,6 +4,7 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -15,6 +16,7 @@ namespace {
 
 struct Nvrtc {
   void* library;
+  std::string path;
 
   FUSIUM_IMPORT(nvrtcVersion);
   FUSIUM_IMPORT(nvrtcGetErrorString);
@@ -59,7 +61,7 @@ Nvrtc load() {
   for (const std::string& path : paths) {
     void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (library == nullptr) continue;
-    const Nvrtc api{.library = library};
+    Nvrtc api{.library = library, .path = path};
     // NVRTC opens its builtins by name alone, which fails outside the loader's path unless they are already loaded.
     int major = 0;
     int minor = 0;
@@ -97,15 +99,38 @@ void collect_includes(std::string_view text, std::vector<Header>& found) {
   }
 }
 
-Binary run_nvrtc(const std::string& source, const std::vector<Header>& headers,
-                 const std::vector<const char*>& options) {
+/// All that decides what a source compiles to.
+struct Job {
+  Job(const std::string& source, int arch)
+      : options{fmt::format("--gpu-architecture=sm_{}{}", arch, arch == 90 ? "a" : ""), "--std=c++20",
+                "--device-as-default-execution-space", "--ptxas-options=--verbose"} {
+    // From 12.9 NVRTC keeps a cache of its own, and a hit there comes without the assembler's report.
+    if (nvrtc_version() >= 1209) options.emplace_back("--no-cache");
+    collect_includes(source, headers);
+    key = fmt::format("nvrtc {} {}\n", nvrtc_version(), fmt::join(options, " "));
+    for (const Header& header : headers) {
+      key += fmt::format("{} {:016x}\n", header.name, std::hash<std::string_view>()(header.text));
+    }
+    key += source;
+  }
+
+  std::vector<std::string> options;
+  std::vector<Header> headers;
+  std::string key;
+};
+
+std::atomic<void (*)()> next_listener = nullptr;
+
+Binary run_nvrtc(const std::string& source, const Job& job) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> texts;
-  for (const Header& header : headers) {
+  for (const Header& header : job.headers) {
     names.push_back(header.name);
     texts.push_back(header.text);
   }
+  std::vector<const char*> options(job.options.size());
+  std::ranges::transform(job.options, options.begin(), &std::string::c_str);
 
   Binary binary;
   const auto require = [&](nvrtcResult result) {
@@ -114,7 +139,7 @@ Binary run_nvrtc(const std::string& source, const std::vector<Header>& headers,
          "NVRTC failed to compile a kernel: {}\n{}", api.nvrtcGetErrorString(result), binary.log);
   };
   nvrtcProgram program = nullptr;
-  require(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(headers.size()), texts.data(),
+  require(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
                                  names.data()));
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program, api.nvrtcDestroyProgram);
 
@@ -138,24 +163,22 @@ void add_compiler_folders(const std::vector<std::string>& folders) {
   search_path().folders.insert(search_path().folders.end(), folders.begin(), folders.end());
 }
 
+void before_next_compilation(void (*listener)()) { next_listener = listener; }
+
+std::string describe_compiler() {
+  return fmt::format("NVRTC {}.{}, {}", nvrtc_version() / 100, nvrtc_version() % 100, nvrtc().path);
+}
+
+bool is_compiled(const std::string& source, int arch, const DiskCache& cache) {
+  return cache.find(Job(source, arch).key).has_value();
+}
+
 Binary compile(const std::string& source, int arch, const DiskCache& cache) {
-  const std::string target = fmt::format("--gpu-architecture=sm_{}{}", arch, arch == 90 ? "a" : "");
-  std::vector<const char*> options{target.c_str(), "--std=c++20", "--device-as-default-execution-space",
-                                   "--ptxas-options=--verbose"};
-  // From 12.9 NVRTC keeps a cache of its own, and a hit there comes without the assembler's report.
-  if (nvrtc_version() >= 1209) options.push_back("--no-cache");
-
-  std::vector<Header> headers;
-  collect_includes(source, headers);
-  std::string key = fmt::format("nvrtc {} {}\n", nvrtc_version(), fmt::join(options, " "));
-  for (const Header& header : headers) {
-    key += fmt::format("{} {:016x}\n", header.name, std::hash<std::string_view>()(header.text));
-  }
-  key += source;
-
-  if (std::optional<Binary> cached = cache.find(key)) return *std::move(cached);
-  Binary binary = run_nvrtc(source, headers, options);
-  cache.insert(key, binary);
+  const Job job(source, arch);
+  if (std::optional<Binary> cached = cache.find(job.key)) return *std::move(cached);
+  if (const auto listener = next_listener.exchange(nullptr)) listener();
+  Binary binary = run_nvrtc(source, job);
+  cache.insert(job.key, binary);
   return binary;
 }
 
