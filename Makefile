@@ -12,7 +12,7 @@ TIDY = clang-tidy -p build --quiet --extra-arg=-idirafter$(shell $(CXX) -print-f
 # Without a toolkit, the C++ programs use the libnvrtc of NVIDIA's wheel.
 export LD_LIBRARY_PATH := $(if $(LD_LIBRARY_PATH),$(LD_LIBRARY_PATH):)$(abspath $(VENV))/cuda/lib
 
-.PHONY: run build test test-gpu lint format clean
+.PHONY: run build test test-gpu test-slow lint format clean
 
 run: $(VENV)/.tools
 	$(CONFIGURE) examples
@@ -33,6 +33,11 @@ test-gpu: build
 	PYTHONPATH=python python -c "import fusium; assert len(fusium.devices()) > 1, 'there is no GPU here'"
 	ctest --test-dir build -j$(JOBS) --output-on-failure -L gpu
 	python -m pytest -m gpu
+
+# It installs the last commit into clean environments, which takes two more builds, qemu-user and 15 GB.
+test-slow: build
+	pip install --quiet --no-compile --group slow
+	python -m pytest -m '' -k 'slow or jax'
 
 lint: build
 	clang-format --dry-run --Werror $(CXX_FILES)
