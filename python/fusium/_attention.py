@@ -8,8 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from fusium import _native
-from fusium._arrays import NUMPY, Arrays, Nibbles, all_as_numpy, as_numpy, is_torch, restorer
+from fusium._arrays import Arrays, Nibbles, is_torch
 from fusium._errors import Error
+from fusium._hosts import host_of
 from fusium._quantized import Quantized
 
 Causal = bool | Literal["top_left", "bottom_right"]
@@ -86,14 +87,14 @@ def sdpa(
             arrays["seed"] = tensors.seed_tensor(q, seed)
         return tensors.sdpa(arrays, nibbles, settings, return_lse, out)
 
+    host = host_of(q)
     if dropout:
         numbers = seed_numbers(secrets.randbits(64) if seed is None else seed)
-        arrays["seed"] = seed if numbers is None else np.array(numbers, np.uint64).view(np.int64)
-    target = None if out is None else as_numpy("out", out, written=True)
-    results = _native.sdpa(NUMPY, all_as_numpy(arrays), nibbles, settings, 2 if return_lse else 1, target)
-    restore = restorer(q)
-    o = restore(results[0]) if out is None else out
-    return (o, restore(results[1])) if return_lse else o
+        arrays["seed"] = seed if numbers is None else host.upload(np.array(numbers, np.uint64).view(np.int64))
+    target = None if out is None else host.lend("out", out, written=True)
+    results = _native.sdpa(host, host.lend_all(arrays), nibbles, settings, 2 if return_lse else 1, target)
+    results = host.finish(results[:-1]) if out is None else [out, *host.finish(results[1:-1])]
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def merge(outputs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
@@ -114,8 +115,9 @@ def merge(outputs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
         results = tensors.merge(parts)
         return results[0], results[1]
 
-    o, lse, _ = _native.merge(NUMPY, all_as_numpy(parts), None)
-    return restorer(first)(o), restorer(first)(lse)
+    host = host_of(first)
+    o, lse = host.finish(_native.merge(host, host.lend_all(parts), None)[:-1])
+    return o, lse
 
 
 def sdpa_arguments(

@@ -3,7 +3,8 @@
 from typing import Any
 
 from fusium import _native
-from fusium._arrays import NUMPY, Arrays, Nibbles, all_as_numpy, as_numpy, is_torch, restorer
+from fusium._arrays import Arrays, Nibbles, is_torch
+from fusium._hosts import host_of
 from fusium._quantized import Group, Quantized, Request
 
 
@@ -29,9 +30,10 @@ def quantize(
         request = Request.of(x, dtype, group, scale_dtype, zero_points)
         return request.result(tensors.quantize(x, request.format))
 
-    array = as_numpy("x", x)
+    host = host_of(x)
+    array = host.lend("x", x)
     request = Request.of(array, dtype, group, scale_dtype, zero_points)
-    return request.result([restorer(x)(part) for part in _native.quantize(NUMPY, array, request.format)[:-1]])
+    return request.result(host.finish(_native.quantize(host, array, request.format)[:-1]))
 
 
 def store(cache: Any, new: Any, positions: Any, page_table: Any = None) -> None:
@@ -52,7 +54,9 @@ def store(cache: Any, new: Any, positions: Any, page_table: Any = None) -> None:
 
         tensors.store(arrays, nibbles, written)
     else:
-        _native.store(NUMPY, all_as_numpy(arrays, written), nibbles)
+        host = host_of(new)
+        _native.store(host, host.lend_all(arrays, written), nibbles)
+        host.finish()
 
 
 def store_arguments(cache: Any, new: Any, positions: Any, page_table: Any) -> tuple[Arrays, Nibbles]:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from fusium import _native
-from fusium._arrays import as_numpy, is_torch
+from fusium._arrays import is_torch
 from fusium._errors import Error
+from fusium._hosts import host_of
 
 
 class Constant:
@@ -12,15 +13,17 @@ class Constant:
 
     def __init__(self, weight: Any) -> None:
         if not is_torch(weight):
-            weight = as_numpy("weight", weight)
+            host = host_of(weight)
+            memory = host.lend("weight", weight)
+            host.wait()
         elif weight.requires_grad:
             raise Error("'weight' requires a gradient, so it is trained and not constant; detach it first")
         else:
             import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
 
-            weight = tensors.settled(weight)
+            memory = weight = tensors.settled(weight)
         self.array = weight
-        self.native = _native.Constant(weight)
+        self.native = _native.Constant(memory)
 
     @property
     def packed_bytes(self) -> int:

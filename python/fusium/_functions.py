@@ -3,9 +3,10 @@
 from typing import Any
 
 from fusium import _native
-from fusium._arrays import NUMPY, as_numpy, is_torch, restorer
+from fusium._arrays import is_torch
 from fusium._constant import Constant
 from fusium._errors import Error
+from fusium._hosts import host_of
 from fusium._options import Geometry, Padding, PerAxis, Post, geometry, split_post
 
 
@@ -72,15 +73,17 @@ def _weighted(x: Any, weight: Any, bias: Any, post: Post, shape: Geometry | None
 
         return tensors.weighted(x, weight, bias, ops, operands, shape, out)
 
-    result = _native.weighted(
-        NUMPY,
-        as_numpy("x", x),
-        weight.native if isinstance(weight, Constant) else as_numpy("weight", weight),
-        None if bias is None else as_numpy("bias", bias),
+    host = host_of(x)
+    results = _native.weighted(
+        host,
+        host.lend("x", x),
+        weight.native if isinstance(weight, Constant) else host.lend("weight", weight),
+        None if bias is None else host.lend("bias", bias),
         ops,
-        [as_numpy("operand", operand) for operand in operands],
+        [host.lend("operand", operand) for operand in operands],
         shape,
         False,
-        None if out is None else as_numpy("out", out, written=True),
-    )[0]
-    return restorer(x)(result) if out is None else out
+        None if out is None else host.lend("out", out, written=True),
+    )
+    made = host.finish(results[:1] if out is None else ())
+    return made[0] if out is None else out

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusium import _native
-from fusium._arrays import DTYPE_CODES, NUMPY, Arrays, Host, as_numpy, is_torch
+from fusium._arrays import DTYPE_CODES, Arrays, is_torch
 from fusium._attention import Causal, Window, merge_arguments, sdpa_arguments, seed_numbers
 from fusium._cache import store_arguments
 from fusium._constant import Constant
 from fusium._errors import Error
+from fusium._hosts import host_of
 from fusium._native import Tensor
 from fusium._options import Padding, PerAxis, Post, geometry, split_post
 from fusium._quantized import Group, Quantized, Request
@@ -26,7 +27,7 @@ def describe(dtype: str, shape: Sequence[int], layout: str, strides: Sequence[in
 
 
 def _describe_array(array: Any, *nibbles: int) -> _native.TensorDesc:
-    return _native.TensorDesc.of(array if is_torch(array) else as_numpy("like", array), *nibbles)
+    return _native.TensorDesc.of(array if is_torch(array) else host_of(array).lend("like", array), *nibbles)
 
 
 def _checked(tensors: Arrays) -> Arrays:
@@ -85,7 +86,6 @@ class Plan:
 
     def execute(self, arrays: Mapping[Any, Any]) -> None:
         """Runs the graph on an array for each input and output, which must have its type, shape and strides."""
-        host: Host = NUMPY
         if not arrays:
             raise Error("no array is given; expected one for each input and output")
         bound = [pair for tensor, array in arrays.items() for pair in _pairs(tensor, array)]
@@ -93,10 +93,11 @@ class Plan:
         if is_torch(bound[0][1]):
             import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
 
-            host = tensors.host_for([(tensor.name, array, writes(tensor)) for tensor, array in bound])
+            self._plan.execute(tensors.host_for([(key.name, array, writes(key)) for key, array in bound]), bound)
         else:
-            bound = [(tensor, as_numpy(tensor.name, array, written=writes(tensor))) for tensor, array in bound]
-        self._plan.execute(host, bound)
+            host = host_of(bound[0][1])
+            self._plan.execute(host, [(key, host.lend(key.name, array, written=writes(key))) for key, array in bound])
+            host.finish()
 
 
 class Graph:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, final
 
-import numpy as np
-
-from fusium._arrays import DTYPE_CODES, ELEMENTS, Arrays, Nibbles, as_numpy, dtype_of, is_torch, restorer
+from fusium._arrays import DTYPE_CODES, ELEMENTS, Arrays, Nibbles, dtype_of, is_torch
 from fusium._errors import Error
+from fusium._hosts import host_of
 from fusium._native import Tensor
 
 Group = int | Literal["token", "channel", "head", "tensor"]
@@ -93,7 +92,7 @@ class Quantized:
             import torch  # noqa: PLC0415 (PyTorch is optional)
 
             return self._evaluate(torch, self.parts)
-        return restorer(self.data)(self._evaluate(np, [as_numpy("a part", part) for part in self.parts]))
+        return host_of(self.data).evaluate(self._evaluate, self.parts)
 
     def arguments(self, name: str) -> tuple[Arrays, Nibbles]:
         """Returns the parts by name, and the 4-bit ones among them, as the native module takes arrays."""
@@ -147,7 +146,7 @@ class Quantized:
         self._check_broadcasts("zero_points", self.zero_points, [(groups + 1) // 2] if packed else [groups, 1])
 
     def _evaluate(self, library: Any, parts: Any) -> Any:
-        """`library` is NumPy or PyTorch."""
+        """`library` is that of the parts."""
 
         def numbers(array: Any, dtype: str, columns: int) -> Any:
             if dtype not in _FOUR_BITS:

@@ -1,6 +1,7 @@
 #include "array.hpp"
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "core/fail.hpp"
@@ -48,10 +49,15 @@ Array::Array(std::string_view name, nb::handle object) : api_(exchange_api(objec
   // The capsule is borrowed, not consumed, so its own destructor releases the array.
   capsule_ =
       object.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION));
-  const auto* managed =
-      static_cast<const DLManagedTensorVersioned*>(nb::cast<nb::capsule>(capsule_).data("dltensor_versioned"));
-  writable_ = (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0;
-  describe(name, managed->dl_tensor);
+  const auto capsule = nb::cast<nb::capsule>(capsule_);
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {  // JAX's, from before DLPack had versions.
+    describe(name, static_cast<const DLManagedTensor*>(capsule.data())->dl_tensor);
+  } else {
+    const auto* managed = static_cast<const DLManagedTensorVersioned*>(capsule.data("dltensor_versioned"));
+    writable_ = (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0;
+    describe(name, managed->dl_tensor);
+  }
+  if (device_.device_type == kDLCUDA) stream_ = std::bit_cast<Stream>(nb::cast<std::uintptr_t>(object.attr("stream")));
 }
 
 void Array::describe(std::string_view name, const DLTensor& tensor) {
@@ -88,7 +94,7 @@ Device Array::device(int threads) const {
 }
 
 Stream Array::stream() const {
-  Stream stream = nullptr;
+  Stream stream = stream_;
   if (api_ != nullptr && device_.device_type == kDLCUDA &&
       api_->current_work_stream(kDLCUDA, device_.device_id, &stream) != 0) {
     throw nb::python_error();

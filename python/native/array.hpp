@@ -34,6 +34,7 @@ class Array {
   TensorDesc desc_;
   void* data_ = nullptr;
   DLDevice device_{.device_type = kDLCPU, .device_id = 0};
+  Stream stream_ = nullptr;  ///< That of a fusium._hosts._Loan.
   bool writable_ = true;
 };
 
