@@ -3,6 +3,7 @@
 import datetime
 import os
 import runpy
+import traceback
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,14 @@ def join(rank, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=RANKS, rank=rank)
 
 
+def failure_of(function, argument):
+    try:
+        function(argument)
+    except Exception:  # Not all of PyTorch's can be pickled.
+        return traceback.format_exc()
+    return None
+
+
 @pytest.fixture(scope="module")
 def on_ranks(tmp_path_factory):
     """Calls a function on both ranks. They are started once, since importing PyTorch takes seconds."""
@@ -100,8 +109,9 @@ def on_ranks(tmp_path_factory):
     pools = [torch.multiprocessing.get_context("spawn").Pool(1, join, (rank, store)) for rank in range(RANKS)]
 
     def call(function, argument):
-        for result in [pool.apply_async(function, (argument,)) for pool in pools]:
-            result.get(timeout=600)
+        for result in [pool.apply_async(failure_of, (function, argument)) for pool in pools]:
+            if failure := result.get(timeout=600):
+                pytest.fail(failure)
 
     yield call
     for pool in pools:
