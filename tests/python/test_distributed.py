@@ -30,7 +30,7 @@ class Block(nn.Module):
         return checkpoint(self.body, x, use_reentrant=False) if self.checkpointed else self.body(x)
 
     def body(self, x):
-        q, k, v = self.qkv(self.conv(x.mT).mT).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.conv(x.mT).mT.contiguous()).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
         o = nn.functional.scaled_dot_product_attention(4 * q, 4 * k, v, is_causal=True)
         return x + self.out(o.transpose(1, 2).flatten(2))
 
