@@ -17,10 +17,10 @@ bool has_channel_vectors(const TensorDesc& tensor, const ConvForm& form, i64 len
 Access access_of(const TensorDesc& tensor, const ConvForm& form, const EpilogueConfig& config, bool paired_rows) {
   const auto size = static_cast<i64>(size_of(tensor.dtype));
   if (has_channel_vectors(tensor, form, size == 2 ? 8 : 2)) return Access::vectors;
-  if (runs_aligned(tensor, ConvProblem::kWidth, 2 * size) && tensor.shape[ConvProblem::kWidth] % 2 == 0) {
+  if (runs_aligned(tensor, ConvProblem::kWidth, 2 * size) && tensor.shape[ConvProblem::kWidth] % 2 == 0 &&
+      tensor.strides[ConvProblem::kChannel] * size < i64{1} << 31) {
     if (form.inner_phases > 1 && form.shift[2] % 2 == 0) return Access::phase_pairs;
-    if (size <= 4 && paired_rows && !config.phased && tensor.strides[ConvProblem::kChannel] * size < i64{1} << 31)
-      return Access::pixel_pairs;
+    if (size <= 4 && paired_rows && !config.phased) return Access::pixel_pairs;
   }
   return Access::elements;
 }

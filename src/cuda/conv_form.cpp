@@ -34,18 +34,21 @@ void fold_stride(ConvForm& form, int axis) {
 }
 
 /// Output q * stride + r - shift takes the taps whose distance from it, in outputs, is r more than a multiple of the
-/// stride.
+/// stride. Where the taps leave room for it, zeros go before them, so that rows of phases start with the output.
 void split_phases(ConvForm& form, int axis) {
   const ConvAxis& real = form.real[axis];
   const int taps = real.stride == 1 ? real.taps : (real.taps - 1) * real.dilation / real.stride + 1;
   const int dilation = real.stride == 1 ? real.dilation : 1;
   form.phases[axis] = real.stride;
-  form.shift[axis] = real.before % real.stride;
+  const int lead = (real.stride - real.before % real.stride) % real.stride;
+  form.lead[axis] = real.span(1) + lead <= i64{taps} * real.stride ? lead : 0;
+  const int before = real.before + form.lead[axis];
+  form.shift[axis] = before % real.stride;
   form.axes[axis] = {.in = real.in,
                      .out = (real.out - 1 + form.shift[axis]) / real.stride + 1,
                      .taps = taps,
                      .dilation = dilation,
-                     .before = (taps - 1) * dilation - real.before / real.stride};
+                     .before = (taps - 1) * dilation - before / real.stride};
 }
 
 }  // namespace

@@ -126,7 +126,7 @@ FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& prog
   std::string format =
       fmt::format("matrix {} {} {} {}", to_string(shape), math == F32Math::triple, p.transposed, form.inner_phases);
   for (int axis = 0; axis < 3 && !plain; ++axis)
-    format += fmt::format(" {}/{}", p.axes[axis].stride, p.axes[axis].dilation);
+    format += fmt::format(" {}/{}/{}", p.axes[axis].stride, p.axes[axis].dilation, form.lead[axis]);
   program.end_packing(p, std::move(format), bytes);
 }
 

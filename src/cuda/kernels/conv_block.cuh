@@ -213,9 +213,12 @@ struct OutputBlock {
       T* const row = row_in<T>(tensor, rows[half], channel_stride) + offset_of(lane_column());
       FUSIUM_UNROLL
       for (int i = 0; i < kCount; i += kSize) {
-        if (half_of(i) == half)
-          body.template operator()<kSize>(row + offset_of(column_of(i)), i,
-                                          has(rows[half], column_of(i) + lane_column()));
+        if (half_of(i) != half) continue;
+        T* const address = kAccess == Access::phase_pairs
+                               ? stepped(row, column_of(i) / kInner, static_cast<int>(channel_stride * sizeof(T))) +
+                                     column_of(i) % kInner
+                               : row + offset_of(column_of(i));
+        body.template operator()<kSize>(address, i, has(rows[half], column_of(i) + lane_column()));
       }
     }
   }

@@ -43,6 +43,7 @@ struct ConvForm {
   Divisor fold[3];
   Divisor phases[3];
   int shift[3];
+  int lead[3];   ///< Zero taps before a transposed convolution's first.
   int channels;  ///< A group's: (folded phase, real group, input channel).
   int columns;   ///< A group's: (outer phase, real group, output channel, inner phase).
   /// The width's phases are innermost where that makes neighbouring columns neighbours in memory. Otherwise this is 1.
@@ -86,8 +87,8 @@ struct ConvForm {
   [[nodiscard]] FUSIUM_PORTABLE int tap_of(int axis, int tap, int folded, int phase) const {
     const ConvAxis& a = real[axis];
     if (transposed) {
-      const int distance = (axes[axis].taps - 1 - tap) * axes[axis].dilation * a.stride + phase;
-      tap = distance % a.dilation == 0 ? distance / a.dilation : -1;
+      const int distance = (axes[axis].taps - 1 - tap) * axes[axis].dilation * a.stride + phase - lead[axis];
+      tap = distance >= 0 && distance % a.dilation == 0 ? distance / a.dilation : -1;
     } else if (fold[axis].value > 1) {
       tap = tap * a.stride + folded;
     }

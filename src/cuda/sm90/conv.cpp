@@ -33,7 +33,7 @@ InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuIn
   const double copy =
       kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
   ConvTiling fused = choose_tiling(p, form, Reading::transposed, gpu);
-  if (p.pointwise() && size_of(p.dtype()) == 2) {
+  if (std::ranges::all_of(form.axes, &ConvAxis::pointwise) && size_of(p.dtype()) == 2) {
     const ConvTiling across = choose_tiling(p, form, Reading::across, gpu);
     if (across.consumers > 0 && (fused.consumers == 0 || across.cycles < fused.cycles)) fused = across;
   }

@@ -132,7 +132,11 @@ class Search {
     int unit = transposes_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
     if (slab_ == Access::slab_channels_first) unit = greater(unit, 16 / output_bytes_);
     if (width.out > rows && rows > 64 && height.out == 1) unit = 64;  // Long lines are moved in equal pieces.
-    if (across_) return try_box(t, {1, 1, 1, rows});
+    if (across_) {
+      try_box(t, {1, 1, 1, rows});
+      if (height.out > 1) try_box(t, {1, 1, rows / 64, 64});
+      return;
+    }
     for (const int w : Sides(width.out, rows, unit, line ? 3 : 7)) {
       for (const int h : Sides(height.out, rows / w, 1, 5)) {
         for (const int d : Sides(depth.out, rows / w / h, 1, 3)) {

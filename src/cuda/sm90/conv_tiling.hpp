@@ -42,7 +42,7 @@ const PostStep* staged_step(const ConvProblem& problem);
 enum class Reading : u8 {
   channels_last,
   transposed,  ///< From channels first, in shared memory.
-  across,      ///< From channels first, by the tensor cores themselves. Only for a pointwise problem in 16 bits.
+  across,      ///< From channels first, by the tensor cores themselves. Only for a pointwise form in 16 bits.
 };
 
 /// The tiling with the shortest estimated time. There may be none that transposes: then `consumers` is 0.
