@@ -59,6 +59,8 @@ class SdpaRows {
     TileKeys keys{{0, Sequences::kUnbounded}, kNoKeys, 0, 0};
     if (!own.range.empty())
       keys = {own.range, own.range, own.occupied & granules_of(own.range, c.granule_log2), own.uneven};
+    // Outside its sequence a row's part of the mask may hold anything, so it has to be hidden key by key.
+    if (!live && c.rules.mask.data != nullptr && position < c.sequences.queries.size) keys.all = {};
     TileKeys* const warps = &shared_at<TileKeys>(shared_base());
     keys = join_lanes(keys);
     if (lane_index() == 0) warps[threadIdx.x / 32] = keys;
