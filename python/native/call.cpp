@@ -158,7 +158,9 @@ void Call::weight(nb::handle object) {
 }
 
 void Call::output(nb::handle out) {
-  has_output_ = !out.is_none();
+  if (nb::isinstance<Layout>(out)) layout_ = nb::cast<Layout>(out);
+  has_output_ = !out.is_none() && !layout_;
+  option(layout_);
   option(has_output_);
   if (has_output_) input("out", out);
 }
@@ -174,8 +176,9 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
   std::vector<Allocation> results;
   for (const Tensor& result : define(graph, tensors)) {
     const bool given = tensors.size() < arguments_.size();
-    graph.output(result, given ? arguments_.back().array.desc() : result.desc());
-    if (!given) results.emplace_back(as_allocated(result.desc()), &arguments_.front().array.desc());
+    const TensorDesc desc = layout_ ? TensorDesc(result.desc().dtype, result.desc().shape, *layout_) : result.desc();
+    graph.output(result, given ? arguments_.back().array.desc() : desc);
+    if (!given) results.emplace_back(as_allocated(desc), &arguments_.front().array.desc());
     tensors.push_back(result);
   }
 

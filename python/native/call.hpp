@@ -51,7 +51,7 @@ class Call {
   std::optional<std::int64_t> drop_if_columns_of(std::string_view part, std::string_view whole);
   /// An input that may be a ConstantArray. A call has at most one.
   void weight(nb::handle object);
-  /// After the inputs: where the first result goes, unless it is None.
+  /// After the inputs: where the first result goes; or the Layout that it gets; or None.
   void output(nb::handle out);
 
   /// Whatever else `define` depends on.
@@ -89,6 +89,7 @@ class Call {
   ConstantArray* constant_ = nullptr;
   std::size_t constant_index_ = 0;
   bool has_output_ = false;
+  std::optional<Layout> layout_;
 };
 
 }  // namespace fusium::python

@@ -107,6 +107,9 @@ void bind_functions(nb::module_& module) {
              nb::arg("kept") = nb::tuple());
   module.def("weighted_gradient", weighted_gradient, any(), nb::arg(), any(), any(), any(), any(), nb::arg(), any());
   module.def("post_op_gradient", post_op_gradient, any(), nb::arg(), any(), any(), any(), nb::arg(), any());
+  nb::enum_<Layout>(module, "Layout")
+      .value("channels_first", Layout::channels_first)
+      .value("channels_last", Layout::channels_last);
   nb::class_<ConstantArray>(module, "Constant")
       .def(nb::init<nb::handle>())
       .def_prop_ro("packed_bytes", [](const ConstantArray& self) { return self.constant.packed_bytes(); });

@@ -89,7 +89,8 @@ def _measure(case: Case, device: torch.device, peers: Sequence[str] | None) -> R
     return result
 
 
-def _choose_device(name: str | None) -> tuple[torch.device, str]:
+def choose_device(name: str | None) -> tuple[torch.device, str]:
+    """Returns the device, by default the first GPU if there is one, and its description."""
     known = fusium.devices()
     name = "cuda:0" if name == "cuda" or (name is None and "cuda:0" in known) else name or "cpu"
     if name not in known:
@@ -111,7 +112,7 @@ def run(
     for peer in set(peers or ()) - set(_PEERS):
         raise Error(f"there is no peer {peer!r}; expected some of {', '.join(_PEERS)}")
     cases = read_cases(workloads, only)
-    device, title = _choose_device(device_name)
+    device, title = choose_device(device_name)
     torch.manual_seed(0)
 
     results = []

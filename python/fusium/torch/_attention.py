@@ -11,12 +11,15 @@ from fusium import _native
 from fusium._arrays import Arrays
 from fusium._attention import Settings
 from fusium._errors import Error
-from fusium.torch import _attention_gradients
+from fusium.torch import _attention_gradients, _attention_operators
+from fusium.torch._attention_operators import flattened
 from fusium.torch._host import TORCH
+from fusium.torch._routes import Route
+from fusium.torch._stats import SERVED
 from fusium.torch._tensors import seed_tensor, wants_gradient
 
-OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _MASK_COLUMNS = 256
+_MAX_HEAD = 576
 
 
 def _backend_is_chosen() -> bool:
@@ -63,18 +66,22 @@ def _with_heads(tensor: Tensor, heads: torch.Size) -> Tensor:
     return tensor.repeat_interleave(heads[0] // tensor.shape[-3], -3)
 
 
-def _run(arrays: Arrays, settings: Settings, enable_gqa: bool) -> list[Any]:
-    if not wants_gradient(*arrays.values()):
-        return _native.sdpa(TORCH, arrays, {}, settings, 1, None)
-    o, _, engine = _attention_gradients.attend(arrays, settings, _formula)
-    # The backward pass reads the output. PyTorch's math backend does not, so its callers may overwrite theirs.
-    causal, *_, dropout = settings
-    call = arrays["q"], arrays["k"], arrays["v"], arrays.get("mask"), dropout, bool(causal)
-    overwritable = torch._fused_sdp_choice(*call, enable_gqa=enable_gqa) == SDPBackend.MATH.value
-    return [o.clone() if overwritable else o, engine]
+def _run(arrays: Arrays, settings: Settings, enable_gqa: bool) -> Tensor:
+    o: Tensor
+    if wants_gradient(*arrays.values()):
+        o, _, engine = _attention_gradients.attend(arrays, settings, _formula)
+        # The backward pass reads the output. PyTorch's math backend does not, so its callers may overwrite theirs.
+        causal, *_, dropout = settings
+        call = arrays["q"], arrays["k"], arrays["v"], arrays.get("mask"), dropout, bool(causal)
+        overwritable = torch._fused_sdp_choice(*call, enable_gqa=enable_gqa) == SDPBackend.MATH.value
+        o = o.clone() if overwritable else o
+    else:
+        o, engine = _native.sdpa(TORCH, arrays, {}, settings, 1, None)
+    SERVED["sdpa", engine] += 1
+    return o
 
 
-def serve(
+def _translate(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -84,8 +91,8 @@ def serve(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> list[Any]:
-    """Returns the result and the engine's name, or raises the reason for leaving the call to PyTorch."""
+) -> tuple[Arrays, Settings, bool]:
+    """Takes the operator's arguments, or raises the reason for leaving the call to PyTorch."""
     arrays = {"q": query, "k": key, "v": value}
     if attn_mask is not None:
         # Some of PyTorch's backends take these and others raise.
@@ -103,9 +110,14 @@ def serve(
             raise Error("sdpa: the numbers of heads do not agree with enable_gqa")
     elif enable_gqa:
         raise Error("sdpa: enable_gqa needs a dimension of heads")
-    settings = int(is_causal), scale, False, None, None, None, dropout_p
-    if dropout_p == 0:
+    return arrays, (int(is_causal), scale, False, None, None, None, dropout_p), enable_gqa
+
+
+def _serve(*args: Any, **kwargs: Any) -> Tensor:
+    arrays, settings, enable_gqa = _translate(*args, **kwargs)
+    if settings[-1] == 0:
         return _run(arrays, settings, enable_gqa)
+    query = arrays["q"]
     generator = torch.cuda.default_generators[query.get_device()] if query.is_cuda else torch.default_generator
     state = None if query.is_cuda and torch.cuda.is_current_stream_capturing() else generator.get_state()
     try:
@@ -114,3 +126,61 @@ def serve(
         if state is not None:  # PyTorch then drops the weights that it would have without Fusium.
             generator.set_state(state)
         raise
+
+
+def _trace(*args: Any, **kwargs: Any) -> Tensor:
+    """What is traced cannot be handed back later, so this refuses what the engines would."""
+    arrays, settings, _ = _translate(*args, **kwargs)
+    q, v = arrays["q"], arrays["v"]
+    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32) or max(q.shape[-1], v.shape[-1]) > _MAX_HEAD:
+        raise Error(f"sdpa: it is not in f16, bf16 or f32, or has heads above {_MAX_HEAD}", "unsupported")
+    count = 3 if wants_gradient(*arrays.values()) else 1
+    if settings[-1] != 0:
+        arrays["seed"] = seed_tensor(q, None)
+    o: Tensor = _attention_operators.sdpa(*flattened(arrays, {}), *settings, count, q.dtype, True)[0]
+    return o
+
+
+def _serve_overrideable(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    """The results after the LSE are the backward pass's own. They carry the LSE's rest and dropout's seed."""
+    if return_debug_mask:
+        raise Error("sdpa: there is no debug mask", "unsupported")
+    seed = seed_tensor(q, None) if dropout else q.new_zeros(2, dtype=torch.int64)
+    arrays = {"q": q, "k": k, "v": v} | ({} if mask is None else {"mask": mask}) | ({"seed": seed} if dropout else {})
+    settings = int(causal), scale, False, None, None, None, dropout
+    o, lse, rest, engine = _native.sdpa(TORCH, arrays, {}, settings, 3, None)
+    SERVED["sdpa", engine] += 1
+    return o, lse, rest, None, q.shape[-2], k.shape[-2], seed[0].clone(), seed[1].clone(), None
+
+
+def _serve_overrideable_backward(d_o: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: Any = None) -> Any:
+    mask, needs, o, lse, lse_rest, _, _, _, dropout, causal, *seed = rest
+    given = {"q": q, "k": k, "v": v, "mask": mask, "o": o, "lse": lse, "lse_rest": lse_rest, "d_o": d_o}
+    arrays = {name: tensor for name, tensor in given.items() if tensor is not None}
+    if dropout:
+        arrays["seed"] = torch.stack(seed)
+    names = "q", "k", "v", "mask"
+    wanted = [name for name, needed in zip(names, needs, strict=True) if needed and name in arrays]
+    settings = int(causal), scale, False, None, None, None, dropout
+    gradients = dict(zip(wanted, _attention_gradients.run_gradients(arrays, settings, wanted), strict=True))
+    return tuple(map(gradients.get, names))
+
+
+_aten = torch.ops.aten
+ROUTES = (
+    Route(_aten.scaled_dot_product_attention.default, _serve, _serve, _trace),
+    Route(_aten._scaled_dot_product_fused_attention_overrideable.default, _serve_overrideable, stock=()),
+    Route(
+        _aten._scaled_dot_product_fused_attention_overrideable_backward.default, _serve_overrideable_backward, stock=()
+    ),
+)

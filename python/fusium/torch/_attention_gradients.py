@@ -21,7 +21,7 @@ Formula = Callable[[Arrays, Settings], Tensor]
 """The same attention in PyTorch's own operators."""
 
 
-def _gradients(arrays: Arrays, settings: Settings, wanted: list[str]) -> list[Tensor]:
+def run_gradients(arrays: Arrays, settings: Settings, wanted: list[str]) -> list[Tensor]:
     """Returns them in their inputs' shapes and types. `arrays` has the forward pass's results and their gradients."""
     inputs = [arrays[name] for name in wanted]
     o = arrays["o"]
@@ -50,7 +50,7 @@ def _sdpa_backward(
 ) -> list[Tensor]:
     """Lays each gradient out as `empty_like` does its input."""
     arrays = restored(names, tensors, [])[0]
-    results = _gradients(arrays, (causal, scale, invert_scale, left, right, softcap, dropout), wanted.split())
+    results = run_gradients(arrays, (causal, scale, invert_scale, left, right, softcap, dropout), wanted.split())
     models = [torch.empty_like(arrays[name], device="meta") for name in wanted.split()]
     return [
         result if result.stride() == model.stride() else torch.empty_like(model, device=result.device).copy_(result)
@@ -117,7 +117,8 @@ def _backward_traced(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]
 _attention_operators.sdpa.register_autograd(_backward_traced, setup_context=_save_traced)
 
 
-def _is_plain(gradient: Tensor | None) -> bool:
+def is_plain_gradient(gradient: Tensor | None) -> bool:
+    """Says whether what a backward pass was given is just strided memory."""
     functorch = torch._C._functorch
     return gradient is None or not (
         type(gradient) is not Tensor
@@ -148,8 +149,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        compute: Any = _gradients
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0 or not all(map(_is_plain, upstream[:2])):
+        compute: Any = run_gradients
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0 or not all(map(is_plain_gradient, upstream[:2])):
             compute = _traced_gradients if ctx.formula is None else functools.partial(_through, ctx.formula)
         return None, None, None, *_backward(ctx, ctx.needs_input_grad[3:], upstream, compute)
 

@@ -9,6 +9,7 @@ from fusium import _native
 from fusium._arrays import DTYPE_CODES, ELEMENTS, Arrays, Nibbles
 from fusium._quantized import PER
 from fusium.torch._host import TORCH
+from fusium.torch._stats import SERVED
 
 
 def flattened(arrays: Arrays, nibbles: Nibbles) -> tuple[str, list[Tensor], list[int]]:
@@ -58,16 +59,20 @@ def sdpa(
     dropout: float,
     count: int,
     dtype: torch.dtype,
+    counted: bool,
 ) -> list[Tensor]:
-    """Returns the first `count` of the output, the LSE and its rest."""
+    """Returns the first `count` of the output, the LSE and its rest. The drop-in's calls are `counted`."""
     arrays, nibbles = restored(names, tensors, numbers)
     settings = causal, scale, invert_scale, left, right, softcap, dropout
-    return _native.sdpa(TORCH, arrays, nibbles, settings, count, _sdpa_output(arrays, nibbles, dtype))[:-1]
+    *results, engine = _native.sdpa(TORCH, arrays, nibbles, settings, count, _sdpa_output(arrays, nibbles, dtype))
+    if counted:
+        SERVED["sdpa", engine] += 1
+    return results
 
 
 @sdpa.register_fake
 def _(names: str, tensors: list[Tensor], numbers: list[int], *rest: Any) -> list[Tensor]:
-    count, dtype = rest[-2:]
+    count, dtype, _ = rest[-3:]
     o = _sdpa_output(*restored(names, tensors, numbers), dtype)
     return [o, *(o.new_empty(o.shape[:-1], dtype=torch.float32) for _ in range(count - 1))]
 

@@ -1,123 +1,112 @@
-"""Takes over PyTorch's operators, and counts what is served and what is handed back."""
+"""Takes over PyTorch's operators, and gives them back."""
 
 import functools
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
 
 from fusium._errors import Error
-from fusium.torch import _attention
+from fusium.torch import _attention, _convolution, _linear, _mkldnn, _multi_head
 
-_OPERATIONS = {"sdpa": _attention}
+_ROUTES = {
+    "sdpa": (*_attention.ROUTES, _multi_head.ROUTE),
+    "linear": (*_linear.ROUTES, *_mkldnn.LINEAR_ROUTES),
+    "conv": (*_convolution.ROUTES, *_mkldnn.CONV_ROUTES),
+}
 
 
-@dataclass
-class Stats:
-    """Counts of calls since the process began, or since `reset_stats`."""
-
-    served: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By operation and engine."""
-    handed_back: Counter[str] = field(default_factory=Counter)
-    """By reason."""
+@dataclass(frozen=True)
+class _Choice:
+    ops: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    strict: bool = False
 
 
 @dataclass
 class _State:
-    ops: tuple[str, ...] = ()
-    strict: bool = False
-    library: torch.library.Library | None = None
+    choice: _Choice = _Choice()
+    undo: ExitStack = field(default_factory=ExitStack)
 
 
 _state = _State()
-_stats = Stats()
 
 
-def _plain_key_sets() -> frozenset[int]:
-    """Returns the dispatch keys of calls on ordinary dense tensors, with no mode or transform in the way."""
-    sets = set()
-    for backend, autograd in ((DispatchKey.CPU, DispatchKey.AutogradCPU), (DispatchKey.CUDA, DispatchKey.AutogradCUDA)):
-        sets |= {DispatchKeySet(backend).raw_repr(), DispatchKeySet(backend).add(autograd).raw_repr()}
-    return frozenset(sets)
+@functools.cache
+def _say_once(device: str) -> None:
+    logging.getLogger("fusium").warning(
+        "Fusium has not been timed on %s, so PyTorch keeps that device; enable(force=True) takes it over.", device
+    )
 
 
-def _kernel(name: str, strict: bool) -> Callable[..., Any]:
-    serve, operator = _OPERATIONS[name].serve, _OPERATIONS[name].OPERATOR
-    plain = _plain_key_sets()
-    served = _stats.served
-
-    def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if keys.raw_repr() not in plain:
-                raise Error(f"{name}: it is being traced, or has a tensor that is not plain memory", "unsupported")
-            result, engine = serve(*args, **kwargs)
-        except Error as error:
-            if strict:
-                raise
-            # Without its sizes, a reason is one of few.
-            _stats.handed_back[re.sub(r"\b\d+\b", "N", str(error))] += 1
-        else:
-            served[name, engine] += 1
-            return result
-        return operator.decompose(*args, **kwargs)
-
-    return kernel
+def _timed_backends() -> tuple[str, ...]:
+    """Returns those of "CPU" and "CUDA" on which Fusium is known to be the faster."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    untimed = {} if capability in ("AVX2", "AVX512") else {"CPU": f"a CPU without AVX2 ({capability})"}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        if torch.cuda.get_device_capability(index) != (9, 0) or torch.version.hip:
+            untimed["CUDA"] = torch.cuda.get_device_name(index)
+    for device in untimed.values():
+        _say_once(device)
+    return tuple(backend for backend in ("CPU", "CUDA") if backend not in untimed)
 
 
-def _install(ops: tuple[str, ...], strict: bool) -> None:
-    if _state.library is not None:
-        _state.library._destroy()
-    _state.ops, _state.strict, _state.library = ops, strict, None
-    if not ops:
+def _install(choice: _Choice) -> None:
+    if choice == _state.choice:
         return
-    _state.library = torch.library.Library("aten", "IMPL")
-    for name in ops:
-        # The autograd keys alone would miss inference mode, and the backends' alone would lose the gradient.
-        for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
-            _state.library.impl(_OPERATIONS[name].OPERATOR, _kernel(name, strict), key, with_keyset=True)
+    _state.undo.close()
+    _state.choice = choice
+    if not (choice.ops and choice.backends):
+        return
+    from fusium.torch._compiler import compiling_for  # noqa: PLC0415 (it takes a second to import)
+
+    routes = [route for name in choice.ops for route in _ROUTES[name]]
+    # All the stock kernels are looked up before any is replaced.
+    kernels = [
+        (route.operator, key, kernel)
+        for route in routes
+        for backend in choice.backends
+        for key, kernel in route.kernels(backend, choice.strict).items()
+    ]
+    _state.undo.enter_context(compiling_for(choice.ops, choice.backends, [route.operator for route in routes]))
+    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "mkldnn")}
+    for library in libraries.values():
+        _state.undo.callback(library._destroy)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for operator, key, kernel in kernels:
+            libraries[operator.namespace].impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
-def enable(ops: Iterable[str] | None = None, *, strict: bool = False) -> None:
+def enable(ops: Iterable[str] | None = None, *, strict: bool = False, force: bool = False) -> None:
     """Has Fusium serve PyTorch's calls, in the whole process.
 
     Args:
-        ops: The operations to take over; by default all of them.
+        ops: Some of "sdpa", "linear" and "conv"; by default all of them.
         strict: Raise `fusium.Error`, with the reason, where a call would go back to PyTorch.
+        force: Also take over GPUs other than Hopper and CPUs without AVX2, on which Fusium has not been timed.
     """
-    names = tuple(_OPERATIONS if ops is None else dict.fromkeys([ops] if isinstance(ops, str) else ops))
+    names = tuple(_ROUTES if ops is None else dict.fromkeys([ops] if isinstance(ops, str) else ops))
     for name in names:
-        if name not in _OPERATIONS:
-            raise Error(f"there is no operation {name!r}; expected one of {', '.join(_OPERATIONS)}")
-    _install(names, strict)
+        if name not in _ROUTES:
+            raise Error(f"there is no operation {name!r}; expected one of {', '.join(_ROUTES)}")
+    _install(_Choice(names, ("CPU", "CUDA") if force else _timed_backends(), strict))
 
 
 def disable() -> None:
     """Gives PyTorch its operators back."""
-    _install((), strict=False)
+    _install(_Choice())
 
 
 @contextmanager
-def enabled(ops: Iterable[str] | None = None, *, strict: bool = False) -> Iterator[None]:
+def enabled(ops: Iterable[str] | None = None, *, strict: bool = False, force: bool = False) -> Iterator[None]:
     """Does `enable` for the length of a block, and then restores what was in force."""
-    restore = functools.partial(_install, _state.ops, _state.strict)
-    enable(ops, strict=strict)
+    before = _state.choice
+    enable(ops, strict=strict, force=force)
     try:
         yield
     finally:
-        restore()
-
-
-def stats() -> Stats:
-    """Returns a copy of the counts."""
-    return Stats(_stats.served.copy(), _stats.handed_back.copy())
-
-
-def reset_stats() -> None:
-    """Sets the counts to zero."""
-    _stats.served.clear()
-    _stats.handed_back.clear()
+        _install(before)

@@ -95,7 +95,7 @@ def _dispatch_sdpa(arrays: Arrays, nibbles: Nibbles, settings: Settings, count: 
         return _attention_gradients.attend(arrays, settings)
     dtype = (arrays["q"] if out is None else _differentiable("out", out)).dtype
     results: list[Tensor] = _attention_operators.sdpa(
-        *flattened(arrays, nibbles), *settings, 3 if followed else count, dtype
+        *flattened(arrays, nibbles), *settings, 3 if followed else count, dtype, False
     )
     return results
 

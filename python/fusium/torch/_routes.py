@@ -1,0 +1,99 @@
+"""How a call gets from PyTorch's dispatcher to Fusium, and back if it is refused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._guards import CompileContext
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from fusium._errors import Error
+from fusium.torch._stats import count_hand_back
+
+Kernel = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Route:
+    """One operator. Its functions take the operator's arguments, and raise Error to leave the call to PyTorch."""
+
+    operator: Any
+    serve: Kernel
+    """Gets plain memory, below autograd."""
+    follow: Kernel | None = None
+    """Gets plain tensors in place of autograd. Without it, PyTorch's own derivative is used."""
+    trace: Kernel | None = None
+    """Gets the tensors that torch.compile traces with."""
+    stock: tuple[str, ...] = ("CPU", "CUDA")
+    """The dispatch keys at which PyTorch can run the operator itself."""
+
+    def kernels(self, backend: str, strict: bool) -> dict[str, Kernel]:
+        """Returns what to register for "CPU" or "CUDA", by dispatch key. They take the dispatch keys first."""
+        autograd = f"Autograd{backend}"
+        keys = [key for key in self.stock if key == f"Mkldnn{backend}"]
+        kernels = {key: self._below_autograd(key, strict) for key in (backend, *keys)}
+        if self.follow is not None:
+            kernels[autograd] = self._at_autograd(self.follow, backend, autograd, strict)
+        return kernels
+
+    def _stock_kernel(self, key: str) -> Kernel:
+        if self.operator._can_decompose():
+            return lambda _keys, *args, **kwargs: self.operator.decompose(*args, **kwargs)
+        return torch.library.get_kernel(self.operator, torch._C._dispatch_key_parse(key)).call_boxed
+
+    def _below_autograd(self, key: str, strict: bool) -> Kernel:
+        serve = self.serve
+        stock = self._stock_kernel(key) if key in self.stock and not strict else None
+
+        def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return serve(*args, **kwargs)
+            except Error as reason:
+                if stock is None or isinstance(reason, MisuseError):
+                    raise
+                count_hand_back(reason)
+            return stock(keys, *args, **kwargs)
+
+        return kernel
+
+    def _at_autograd(self, follow: Kernel, backend: str, key: str, strict: bool) -> Kernel:
+        # Any further key means a subclass, a mode, a transform, or a tensor that is not strided memory.
+        plain = DispatchKeySet(getattr(DispatchKey, backend)).add(getattr(DispatchKey, key)).raw_repr()
+        stock = self._stock_kernel(key)
+        last_chance = self.operator._can_decompose()  # Otherwise the call comes again, below autograd.
+
+        def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+            try:
+                if keys.raw_repr() == plain:
+                    return follow(*args, **kwargs)
+                if not any(map(is_fake, args)):
+                    name = self.operator._opname
+                    raise Error(f"{name}: it is under a mode, or has a tensor that is not plain memory", "unsupported")
+                if self.trace is not None and _being_compiled(args):
+                    return self.trace(*args, **kwargs)
+            except Error as reason:
+                if last_chance and strict:
+                    raise
+                if last_chance:
+                    count_hand_back(reason)
+            return stock(keys, *args, **kwargs)
+
+        return kernel
+
+
+class MisuseError(Error):
+    """Reaches the caller, since it says more than PyTorch's error would."""
+
+
+def _being_compiled(arguments: tuple[Any, ...]) -> bool:
+    """Says whether torch.compile is tracing a call on ordinary tensors. An exported program has to stand alone."""
+    tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+    return (
+        CompileContext.try_get() is not None
+        and not torch.compiler.is_exporting()
+        and not torch._C._are_functorch_transforms_active()
+        and all(type(tensor) in (FakeTensor, FunctionalTensor) and tensor.layout == torch.strided for tensor in tensors)
+    )
