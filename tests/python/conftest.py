@@ -21,3 +21,10 @@ def _fresh_state():
     fusium.torch.reset_stats()
     yield
     fusium.torch.disable()
+
+
+@pytest.fixture
+def exact_f32():
+    """Stock convolution uses TF32 by default, and Fusium follows it."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -33,7 +33,8 @@ class _Text(nn.Module):
 def _vision(name: str, batch: int, form: torch.memory_format = torch.contiguous_format) -> Built:
     import timm  # noqa: PLC0415 (only some models need it)
 
-    model: Any = timm.create_model(name).to(memory_format=form)
+    model: Any = timm.create_model(name)
+    model.to(memory_format=form)
     images = torch.randn(batch, 3, 224, 224).contiguous(memory_format=form)
     # As these models start out, whole branches are scaled to nothing, and a wrong layer would go unseen.
     with torch.no_grad():

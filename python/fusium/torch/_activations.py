@@ -40,10 +40,10 @@ class Activation(NamedTuple):
 
 
 @functools.cache
-def _patterns() -> list[tuple[str, Node]]:
-    """Returns each formula's name and last node."""
-    graphs = [(name, fwd_only(lambda x, f=f: f(x), [torch.empty(2)]).graph) for name, f in _FORMULAS]
-    return [(name, graph.output_node().all_input_nodes[0]) for name, graph in graphs]
+def _pattern(formula: Callable[[Tensor], Tensor]) -> Node:
+    """Returns the formula's last node."""
+    graph = fwd_only(lambda x: formula(x), [torch.empty(2)]).graph  # noqa: PLW0108 (the tracer would fill in defaults)
+    return graph.output_node().all_input_nodes[0]
 
 
 def is_cast(node: Node, dtype: torch.dtype) -> bool:
@@ -84,9 +84,9 @@ def find_activation(source: Node, dtype: torch.dtype) -> Activation | None:
             if len(functions) < _MOST_NODES and user not in functions and set(user.all_input_nodes) <= set(functions):
                 functions.append(user)
     for result in functions[:0:-1]:
-        for name, pattern in _patterns():
+        for name, formula in _FORMULAS:
             match = _Match(source, dtype)
-            if not match.same(pattern, result):
+            if not match.same(_pattern(formula), result):
                 continue
             a, b = match.parameters.get(_A), match.parameters.get(_B)
             private = all(set(node.users) <= match.nodes for node in (match.nodes | {source}) - {result})

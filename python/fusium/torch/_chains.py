@@ -11,7 +11,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from fusium.torch._activations import find_activation, is_cast
 
 aten = torch.ops.aten
-_BINARY = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
+_BINARY: dict[Any, str] = {
+    aten.add.Tensor: "add",
+    aten.sub.Tensor: "sub",
+    aten.mul.Tensor: "mul",
+    aten.div.Tensor: "div",
+}
 _MOST_STEPS = 12
 
 

@@ -16,14 +16,17 @@ _layouts: dict[Any, Layout] = {}
 
 
 def stock_layout(x: Tensor, weight: Tensor, geometry: Geometry) -> Layout:
-    """Returns the layout of the results that PyTorch would give, or raises its error for these shapes."""
+    """Returns the layout of the results that PyTorch would give. Refuses the shapes that it would."""
     stride, padding, _, dilation, extra, groups, transposed = geometry
     operands = x.shape, x.stride(), weight.shape, weight.stride(), x.dtype, x.is_cuda
     libraries = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
     key = operands, libraries, groups, transposed, *stride, *padding, *dilation, *extra
     if key not in _layouts:
         options = stride, padding, dilation, transposed, extra, groups
-        backend = torch._C._select_conv_backend(x, weight, None, *options)  # type: ignore[attr-defined]
+        try:
+            backend = torch._C._select_conv_backend(x, weight, None, *options)
+        except RuntimeError as error:
+            raise Error(f"conv: {error}") from None
         if x.shape[1] == 0:
             raise Error("conv: its input has no channels", "unsupported")
         form = torch.contiguous_format

@@ -30,10 +30,9 @@ def run_layer(
         raise Error(f"{name}: the bias is {bias.dtype}; expected {x.dtype}, the type of the input")
     if FROZEN and isinstance(weight, Tensor) and (frozen := FROZEN.get(weight.data_ptr())) is not None:
         weight = frozen.as_seen_by(weight)
-    result: Tensor
     result, engine = _native.weighted(TORCH, x, weight, bias, ops, operands, geometry, allows_tf32(x, geometry), out)
     SERVED[name, engine] += 1
-    return result
+    return result  # type: ignore[no-any-return]
 
 
 def run_gradient(
@@ -42,13 +41,12 @@ def run_gradient(
     x: Tensor,
     weight: Tensor,
     geometry: Geometry | None = None,
-    out: Tensor | _native.Layout = _native.Layout.channels_first,
+    out: Tensor | _native.Layout | None = None,
 ) -> Tensor:
-    """Returns the gradient of X, WEIGHT or BIAS."""
-    result: Tensor
+    """Returns the gradient of X, WEIGHT or BIAS, by default laid out like it."""
     result, engine = _native.weighted_gradient(TORCH, which, dy, x, weight, geometry, allows_tf32(dy, geometry), out)
     SERVED["linear_backward" if geometry is None else "conv_backward", engine] += 1
-    return result
+    return result  # type: ignore[no-any-return]
 
 
 def stand_in(like: Tensor, *shape: int) -> Tensor:

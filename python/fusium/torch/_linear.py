@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusium._errors import Error
+from fusium._native import Layout
 from fusium._options import PostOps
 from fusium.torch._attention_gradients import is_plain_gradient
 from fusium.torch._layers import BIAS, WEIGHT, X, run_gradient, run_layer, stand_in
@@ -43,10 +44,14 @@ class _Linear(torch.autograd.Function):
             )
         x = stand_in(dy, *ctx.shapes[X]) if x is None else x
         weight = stand_in(dy, *ctx.shapes[WEIGHT]) if weight is None else weight
-        return tuple(run_gradient(which, dy, x, weight) if needs[which] else None for which in (X, WEIGHT, BIAS))
+        return (
+            run_gradient(X, dy, x, weight, out=Layout.channels_first) if needs[X] else None,
+            run_gradient(WEIGHT, dy, x, weight) if needs[WEIGHT] else None,
+            run_gradient(BIAS, dy, x, weight) if needs[BIAS] else None,
+        )
 
 
-_apply = super(torch.autograd.Function, _Linear).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Linear).apply
 """Skips what Function.apply does for torch.func, which takes as long as a small layer."""
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusium._constant import Constant
+from fusium._errors import Error
 from fusium._native import Layout
 from fusium._options import Geometry, PostOps
 from fusium.torch._convolution import geometry_of, stock_layout
@@ -43,13 +44,13 @@ def _binary(attribute: str, alpha: Any = None, unary: str | None = None, *rest: 
     return [(attribute, alpha, None), *([] if unary is None else _unary(unary, *rest))]
 
 
-def _readable(weight: Tensor, arrange: Callable[[Tensor], Tensor] = lambda dense: dense) -> Any:
+def _readable(weight: Tensor) -> Any:
     """Returns the weight or, if oneDNN has packed it, a constant that lives as long as it does."""
     if not weight.is_mkldnn:
         return weight
     version = None if weight.is_inference() else weight._version
     if weight not in _unpacked or _unpacked[weight][0] != version:
-        _unpacked[weight] = version, Constant(arrange(weight.to_dense().detach()))
+        _unpacked[weight] = version, Constant(weight.to_dense().detach())
     return _unpacked[weight][1].native
 
 
@@ -68,19 +69,13 @@ def _dense(bias: Tensor | None) -> Tensor | None:
 def _convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, ops: PostOps, operands: list[Tensor], geometry: Geometry
 ) -> Tensor:
-    groups, transposed = geometry[5:]
-
-    def arrange(dense: Tensor) -> Tensor:
-        """A packed weight has its output channels first, even if it is transposed."""
-        return dense.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1) if transposed else dense
-
     x = x.to_dense()
     if weight.is_mkldnn:
         layout = Layout.channels_last if x.dim() > 3 else Layout.channels_first
     else:
         layout = stock_layout(x, weight, geometry)
     operands = [operand.to_dense() for operand in operands]
-    return run_layer(x, _readable(weight, arrange), _dense(bias), ops, operands, geometry, layout)
+    return run_layer(x, _readable(weight), _dense(bias), ops, operands, geometry, layout)
 
 
 def _geometry(padding: list[int], stride: list[int], dilation: list[int], groups: int) -> Geometry:
@@ -103,6 +98,8 @@ def _conv_binary_in_place(other: Tensor, x: Tensor, *rest: Any) -> Tensor:
 
 
 def _conv_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    if weight.is_mkldnn:  # What to_dense makes of it is not always the weight.
+        raise Error("conv: only oneDNN can read a transposed weight that it has packed", "unsupported")
     padding, extra, stride, dilation, groups, *unary = options
     return _convolve(x, weight, bias, _unary(*unary), [], geometry_of(stride, padding, dilation, True, extra, groups))
 
