@@ -67,6 +67,16 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=Path, metavar="FILE", help="write every time to FILE")
     bench.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios into FILE (.png, .svg or .pdf)")
 
+    text = "Checks and times whole models with random weights, on stock PyTorch and under fusium.torch.enable."
+    models = _add(commands, "bench-models", _commands.bench_models, "time whole models beside stock PyTorch", text)
+    names = "vit, bert, mistral, resnet, efficientnet, convnext or bert-short (default: all)"
+    models.add_argument("models", nargs="*", metavar="MODEL", help=names)
+    models.add_argument("--modes", nargs="+", default=["eager"], help="eager (the default), compiled or train")
+    models.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU if there is one)")
+    models.add_argument("--json", type=Path, metavar="FILE", help="write every time to FILE")
+    models.add_argument("--profile", action="store_true", help="list each side's ten longest kernels")
+    models.add_argument("--check", action="store_true", help="only check the results, which also fills the caches")
+
     cache = commands.add_parser("cache", help="manage the kernel cache", description=_CACHE)
     text = f"Deletes the compiled kernels, and no other file. They are compiled again when they are needed. {_CACHE}"
     actions = cache.add_subparsers(required=True, metavar="ACTION")

@@ -95,6 +95,18 @@ def bench(
     return run(workloads, device, only, peers, json, chart)
 
 
+def bench_models(
+    models: Sequence[str], modes: Sequence[str], device: str | None, json: Path | None, profile: bool, check: bool
+) -> int:
+    """Checks and times whole models."""
+    try:
+        from fusium.bench._models import run_models  # noqa: PLC0415 (it needs the optional packages)
+
+        return run_models(models, modes, device, json, timed=not check, profiled=profile)
+    except ModuleNotFoundError as error:
+        raise Error(f"bench-models needs {error.name}; install fusium[bench,models]", "unsupported") from error
+
+
 def _launches(case: Case, gpu: Gpu) -> Iterator[Launch]:
     baseline = case.baseline()
     for graph in [*graphs_of(case).values(), *(graphs_of(baseline).values() if baseline else ())]:

@@ -88,10 +88,8 @@ void validate_desc(std::string_view name, const TensorDesc& desc) {
     invalid("'{}' has shape {} and strides {}; expected one stride per dimension", name, to_string(desc.shape),
             to_string(desc.strides));
   }
-  if (!std::has_single_bit(desc.alignment) || desc.alignment < size_of(desc.dtype)) {
-    invalid("'{}' has alignment {}; expected a power of two of at least {} bytes, the size of {}", name, desc.alignment,
-            size_of(desc.dtype), to_string(desc.dtype));
-  }
+  if (!std::has_single_bit(desc.alignment))
+    invalid("'{}' has alignment {}; expected a power of two", name, desc.alignment);
   double elements = 1;
   double extent = 1;
   for (int d = 0; d < desc.rank(); ++d) {

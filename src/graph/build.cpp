@@ -20,11 +20,18 @@ std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
       invalid("constant '{}' is on {}; expected {}, the plan's device", value->name, value->constant->device().name(),
               plan.device.name());
     }
+    const bool written = value->role == Role::output || value->stored_into;
+    // A CPU reads from any address, and weights that are mapped from a file may lie at any.
+    if (const TensorDesc& desc = value->desc;
+        desc.alignment < size_of(desc.dtype) && (written || plan.device.kind() != DeviceKind::cpu)) {
+      invalid("'{}' has alignment {}; expected at least {} bytes, the size of {}", value->name, desc.alignment,
+              size_of(desc.dtype), to_string(desc.dtype));
+    }
     port_of[value->index] = static_cast<int>(plan.ports.size());
     plan.ports.push_back({.value = value,
                           .bytes = value->desc.bytes(),
                           .alignment = value->desc.alignment,
-                          .written = value->role == Role::output || value->stored_into});
+                          .written = written});
   }
   if (plan.ports.size() > PlanState::kMaxPorts) {
     fail(ErrorCode::unsupported, "the graph has {} inputs and outputs; the limit is {}", plan.ports.size(),

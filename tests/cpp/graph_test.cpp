@@ -126,7 +126,7 @@ TEST(Graph, RefusesBadDescriptions) {
   EXPECT_TRUE(throws([&] { graph.input("b", {DType::f32, {2, 2}, {2, -1}}); }, kInvalid, {"'b'", "negative stride"}));
   EXPECT_TRUE(
       throws([&] { graph.input("c", {DType::f32, {2, 2}, Dims{1}}); }, kInvalid, {"'c'", "one stride per dimension"}));
-  EXPECT_TRUE(throws([&] { graph.input("d", {DType::f32, {2}, {1}, 2}); }, kInvalid, {"'d'", "alignment 2"}));
+  EXPECT_TRUE(throws([&] { graph.input("d", {DType::f32, {2}, {1}, 3}); }, kInvalid, {"'d'", "alignment 3"}));
   EXPECT_TRUE(throws([&] { graph.input("e", f32({i64{1} << 40, i64{1} << 40})); }, kInvalid, {"'e'", "too large"}));
   EXPECT_TRUE(throws([&] { f32({1, 1, 1, 1, 1, 1, 1, 1, 1}); }, kUnsupported, {"more than 8 dimensions"}));
   EXPECT_TRUE(throws([&] { (void)graph.build(Device::cpu()); }, kInvalid, {"no output"}));

@@ -2,10 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import fusium
 from fusium.__main__ import main
-from fusium.bench import _runner, _timing
+from fusium.bench import _model_zoo, _models, _runner, _timing
 
 WORKLOADS = Path(__file__).parents[2] / "bench" / "workloads"
 
@@ -101,3 +102,21 @@ def test_a_backward_case_is_checked_and_timed(tmp_path):
     flags = "--device", "cpu", "--only", "mlp-train", "convnext-dw7-train", "--peers", "--json", str(results)
     assert main(["bench", str(WORKLOADS / "cpu.jsonl"), *flags]) == 0
     assert [list(case["microseconds"]) for case in json.loads(results.read_text())["cases"]] == [["fusium"]] * 2
+
+
+def test_a_whole_model_is_checked_timed_and_profiled(tmp_path, capsys, monkeypatch):
+    def build(batch):
+        layers = torch.nn.Conv1d(4, 8, 3), torch.nn.Linear(6, 5)
+        return torch.nn.Sequential(*layers), (torch.randn(batch, 4, 8),)
+
+    monkeypatch.setitem(_model_zoo.MODELS, "small", _model_zoo.Model(build, torch.float32, 2, 2))
+    monkeypatch.setattr(_models, "_ROUND_SECONDS", 0.01)
+    words = ["bench-models", "small", "--device", "cpu", "--modes", "eager", "train"]
+    assert main([*words, "--profile", "--json", str(tmp_path / "times.json")]) == 0
+    records = json.loads((tmp_path / "times.json").read_text())["models"]
+    assert [(record["mode"], record["ratio"] > 0) for record in records] == [("eager", True), ("train", True)]
+    assert "aten::convolution" in capsys.readouterr().out
+
+    monkeypatch.setattr(fusium.torch._convolution, "run_layer", lambda *_: torch.ones(2, 8, 6))
+    assert main([*words, "--check"]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 2

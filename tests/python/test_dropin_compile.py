@@ -32,7 +32,7 @@ class Network(nn.Module):
 
 
 def fused(function, *inputs):
-    """Returns the options of the layers in the graph that Inductor would compile, its other operators, and its result."""
+    """Returns the layers' options and the elementwise operators in Inductor's graph, and the graph's result."""
     graphs = []
 
     def interpret(module, example_inputs, **_):

@@ -244,6 +244,34 @@ def test_the_fast_path_of_an_encoder_layer(activation):
     assert served() == {"linear": 4, "sdpa": 1}
 
 
+def at_an_odd_address(tensor):
+    memory = bytearray(1) + tensor.detach().view(torch.uint8).numpy().tobytes()
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (functional.linear, [(1, 70), (90, 70), (90,)]),
+        (functional.linear, [(50, 70), (90, 70), (90,)]),
+        (torch.addmm, [(90,), (2, 70), (70, 90)]),
+        (torch.conv2d, [(2, 32, 18, 18), (32, 32, 3, 3), (32,)]),
+        (lambda *inputs: torch.conv2d(*inputs, groups=32), [(2, 32, 18, 18), (32, 1, 3, 3), (32,)]),
+    ],
+)
+def test_tensors_mapped_from_a_file_may_lie_anywhere(function, shapes, dtype):
+    inputs = [torch.randn(shape, dtype=dtype) for shape in shapes]
+    with fusium.torch.enabled(strict=True):
+        assert torch.equal(function(*map(at_an_odd_address, inputs)), function(*inputs))
+
+
+def test_a_result_may_not_lie_at_an_odd_address():
+    x = torch.ones(3, 3)
+    with pytest.raises(fusium.Error, match="alignment 1; expected at least 4 bytes"):
+        fusium.linear(x, x, out=at_an_odd_address(x))
+
+
 def test_a_weight_is_read_anew_unless_it_is_frozen():
     model, x = small_network()
     assert_like_stock(lambda: model(x))
