@@ -6,6 +6,7 @@ import pytest
 import torch
 from dropin import served, with_gradients
 from torch import nn
+from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import post_grad_passes
@@ -126,3 +127,15 @@ def test_compiled_code_follows_enabling_and_disabling_and_keeps_the_users_pass()
         with fusium.torch.enabled(strict=True):
             compiled(x)
         assert (len(seen), config.post_grad_custom_pre_pass) == (1, seen.append)
+
+
+def test_dynamo_does_not_enter_the_drop_in_from_code_that_it_skips():
+    @torch.compiler.disable(recursive=False)
+    def step(x):
+        functional.scaled_dot_product_attention(functional.linear(x, x), x, x).sum().backward()
+
+    counters.clear()
+    with fusium.torch.enabled(strict=True):
+        torch.compile(lambda x: step(x + 1), backend="eager")(torch.randn(4, 4, requires_grad=True))
+    assert served() == {"linear": 1, "linear_backward": 2, "sdpa": 1}
+    assert len(counters["graph_break"]) == 1  # At the call of `step`.

@@ -177,7 +177,6 @@ def exported(model, x):
         lambda model, x: torch.autograd.functional.jacobian(lambda t: model(t).sum((1, 2, 3)), x, vectorize=True),
         lambda model, x: model(TwoTensor(x, -x)).b,
         lambda model, x: torch.conv2d(x * 1j, model[0].weight * (1 + 1j)),
-        lambda model, x: model[2](torch.nested.nested_tensor([x[0, 0], x[0, 1, :3]])).unbind(),
         lambda model, x: model[2](torch.nested.nested_tensor([x[0, 0], x[0, 1, :3]], layout=torch.jagged)).values(),
         lambda model, x: functional.linear(x[0, 0].to_sparse(), model[2].weight),
         lambda model, x: functional.linear(x[0, 0], model[2].weight, x[0, 0, :, :1]),
@@ -244,6 +243,24 @@ def test_the_fast_path_of_an_encoder_layer(activation):
     assert served() == {"linear": 4, "sdpa": 1}
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_nested_tensors_are_handed_back(mode):
+    layer, attention = nn.Linear(8, 8), nn.MultiheadAttention(8, 2, batch_first=True).eval().requires_grad_(False)
+
+    def call():
+        x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)])
+        heads = layer(x).view(2, -1, 2, 4).transpose(1, 2).contiguous()
+        o = functional.scaled_dot_product_attention(heads, heads, heads).to_padded_tensor(0)
+        gradients = with_gradients(o, layer.weight) if o.requires_grad else o
+        return gradients, attention(x, x, x, need_weights=False)[0].unbind()
+
+    with mode():
+        assert_like_stock(call, strict=False)
+    reasons = [reason.split(":")[0] for reason in fusium.torch.stats().handed_back if "nested" in reason]
+    assert reasons == ["linear", "_native_multi_head_attention"]
+
+
 def at_an_odd_address(tensor):
     memory = bytearray(1) + tensor.detach().view(torch.uint8).numpy().tobytes()
     return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
@@ -287,6 +304,8 @@ def test_freezing_packs_once_and_follows_counted_changes(device):
     (constant,) = _frozen.FROZEN[model[0].weight.data_ptr()]._constants.values()
     assert constant.packed_bytes > 0
     model.load_state_dict(small_network()[0].state_dict())
+    assert_like_stock(lambda: model(x))
+    model.requires_grad_()[0].weight.data.neg_()
     assert_like_stock(lambda: model(x))
     model = None
     gc.collect()

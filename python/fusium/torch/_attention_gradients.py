@@ -14,7 +14,7 @@ from fusium._attention import Settings
 from fusium._errors import Error
 from fusium.torch import _attention_operators
 from fusium.torch._attention_operators import flattened, restored
-from fusium.torch._host import TORCH
+from fusium.torch._host import TORCH, unseen_by_dynamo
 
 DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks")
 Formula = Callable[[Arrays, Settings], Tensor]
@@ -148,6 +148,7 @@ class _Attention(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @unseen_by_dynamo
     def backward(ctx: Any, *upstream: Any) -> Any:
         compute: Any = run_gradients
         if torch.is_grad_enabled() or forward_ad._current_level >= 0 or not all(map(is_plain_gradient, upstream[:2])):

@@ -39,8 +39,8 @@ class Chain:
 
 
 def value_of(node: Any) -> Any:
-    """Returns the fake tensor that describes a node's result."""
-    return node.meta["val"]
+    """Returns the fake tensor that describes a node's result, if there is one."""
+    return node.meta.get("val")
 
 
 def same_shape(first: Any, second: Any) -> bool:

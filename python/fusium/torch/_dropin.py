@@ -65,19 +65,19 @@ def _install(choice: _Choice) -> None:
 
     routes = [route for name in choice.ops for route in _ROUTES[name]]
     # All the stock kernels are looked up before any is replaced.
-    kernels = [
-        (route.operator, key, kernel)
+    kernels = {
+        (route.operator, key): kernel
         for route in routes
         for backend in choice.backends
         for key, kernel in route.kernels(backend, choice.strict).items()
-    ]
+    }
     _state.undo.enter_context(compiling_for(choice.ops, choice.backends, [route.operator for route in routes]))
     libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "mkldnn")}
     for library in libraries.values():
         _state.undo.callback(library._destroy)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for operator, key, kernel in kernels:
+        for (operator, key), kernel in kernels.items():
             libraries[operator.namespace].impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 

@@ -15,13 +15,16 @@ class FrozenWeight:
     """Holds a weight's memory, so that nothing else can take its address, and a constant for each view of it."""
 
     def __init__(self, weight: Tensor) -> None:
-        self._weight = weight.detach()
+        self._parameter, self._weight = weakref.ref(weight), weight.detach()
         self._versioned = not weight.is_inference()
         self._version = 0
         self._constants: dict[Any, Constant] = {}
 
     def as_seen_by(self, view: Tensor) -> Any:
         """Returns what the native module takes for a tensor that starts where the weight does."""
+        if getattr(self._parameter(), "requires_grad", False):  # It is trained again.
+            self._constants = {}
+            return view
         if self._versioned and self._version != self._weight._version:
             self._version, self._constants = self._weight._version, {}
         key = view.shape, view.stride(), view.dtype

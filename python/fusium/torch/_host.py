@@ -1,9 +1,14 @@
-"""What the native module needs of PyTorch."""
+"""What calls of the native module need of PyTorch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fusium._arrays import ELEMENTS, Shape
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class TorchHost:
@@ -18,3 +23,11 @@ class TorchHost:
 
 
 TORCH = TorchHost()
+
+
+def unseen_by_dynamo(function: Function) -> Function:
+    """Keeps torch.compile out of a function that PyTorch calls back after a graph break, at no cost to the calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

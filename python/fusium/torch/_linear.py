@@ -10,8 +10,9 @@ from fusium._errors import Error
 from fusium._native import Layout
 from fusium._options import PostOps
 from fusium.torch._attention_gradients import is_plain_gradient
+from fusium.torch._host import unseen_by_dynamo
 from fusium.torch._layers import BIAS, WEIGHT, X, run_gradient, run_layer, stand_in
-from fusium.torch._routes import Route
+from fusium.torch._routes import DENSE, NESTED, Route
 from fusium.torch._tensors import wants_gradient
 
 
@@ -32,6 +33,7 @@ class _Linear(torch.autograd.Function):
         return run_layer(x, weight, bias, [], [])
 
     @staticmethod
+    @unseen_by_dynamo
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         needs = ctx.needs_input_grad
@@ -96,7 +98,7 @@ def _serve_activated(
 
 
 ROUTES = (
-    Route(torch.ops.aten.linear.default, _serve, _follow),
+    Route(torch.ops.aten.linear.default, _serve, _follow, stock=DENSE + NESTED),
     Route(torch.ops.aten.addmm.default, _serve_addmm, _follow_addmm),
     Route(torch.ops.aten._addmm_activation.default, _serve_activated),
 )

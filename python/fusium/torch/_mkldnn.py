@@ -67,7 +67,13 @@ def _dense(bias: Tensor | None) -> Tensor | None:
 
 
 def _convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, ops: PostOps, operands: list[Tensor], geometry: Geometry
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ops: PostOps,
+    operands: list[Tensor],
+    geometry: Geometry,
+    out: Tensor | None = None,
 ) -> Tensor:
     x = x.to_dense()
     if weight.is_mkldnn:
@@ -75,7 +81,7 @@ def _convolve(
     else:
         layout = stock_layout(x, weight, geometry)
     operands = [operand.to_dense() for operand in operands]
-    return run_layer(x, _readable(weight), _dense(bias), ops, operands, geometry, layout)
+    return run_layer(x, _readable(weight), _dense(bias), ops, operands, geometry, layout if out is None else out)
 
 
 def _geometry(padding: list[int], stride: list[int], dilation: list[int], groups: int) -> Geometry:
@@ -90,11 +96,13 @@ def _conv_binary(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None, 
     return _convolve(x, weight, bias, _binary(*options[4:]), [other], _geometry(*options[:4]))
 
 
-def _conv_binary_in_place(other: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    result = _conv_binary(x, other, *rest)
-    if result.shape != other.shape:
-        raise MisuseError(f"'other' is {tuple(other.shape)}; expected {tuple(result.shape)}, since it gets the result")
-    return other.copy_(result)
+def _conv_binary_in_place(other: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    (name, alpha, _), *unary = _binary(*options[4:])
+    if name != "add":
+        return other.copy_(_conv_binary(x, other, weight, bias, *options))
+    _convolve(x, weight, bias, [("accumulate", alpha, None), *unary], [], _geometry(*options[:4]), other)
+    torch.autograd.graph.increment_version(other)
+    return other
 
 
 def _conv_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:

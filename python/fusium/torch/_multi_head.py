@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusium._errors import Error
-from fusium.torch._routes import Route
+from fusium.torch._routes import DENSE, NESTED, Route
 
 _KEY_PADDING = 1
 
@@ -47,4 +47,4 @@ def _serve(
     return functional.linear(o.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 
-ROUTE = Route(torch.ops.aten._native_multi_head_attention.default, _serve)
+ROUTE = Route(torch.ops.aten._native_multi_head_attention.default, _serve, stock=DENSE + NESTED)

@@ -11,9 +11,12 @@ from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from fusium._errors import Error
+from fusium.torch._host import unseen_by_dynamo
 from fusium.torch._stats import count_hand_back
 
 Kernel = Callable[..., Any]
+DENSE = "CPU", "CUDA"
+NESTED = "NestedTensorCPU", "NestedTensorCUDA"
 
 
 @dataclass(frozen=True)
@@ -27,25 +30,29 @@ class Route:
     """Gets plain tensors in place of autograd. Without it, PyTorch's own derivative is used."""
     trace: Kernel | None = None
     """Gets the tensors that torch.compile traces with."""
-    stock: tuple[str, ...] = ("CPU", "CUDA")
-    """The dispatch keys at which PyTorch can run the operator itself."""
+    stock: tuple[str, ...] = DENSE
+    """The dispatch keys, of those that are taken over, at which PyTorch can run the operator itself."""
 
     def kernels(self, backend: str, strict: bool) -> dict[str, Kernel]:
         """Returns what to register for "CPU" or "CUDA", by dispatch key. They take the dispatch keys first."""
-        autograd = f"Autograd{backend}"
-        keys = [key for key in self.stock if key == f"Mkldnn{backend}"]
-        kernels = {key: self._below_autograd(key, strict) for key in (backend, *keys)}
+        kernels = {backend: self._or_stock(self.serve, backend, strict)}
+        for key, serve in ((f"Mkldnn{backend}", self.serve), (f"NestedTensor{backend}", self._refuse_nested)):
+            if key in self.stock:
+                kernels[key] = self._or_stock(serve, key, strict)
         if self.follow is not None:
-            kernels[autograd] = self._at_autograd(self.follow, backend, autograd, strict)
-        return kernels
+            kernels[f"Autograd{backend}"] = self._at_autograd(self.follow, backend, strict)
+        return {key: unseen_by_dynamo(kernel) for key, kernel in kernels.items()}
 
-    def _stock_kernel(self, key: str) -> Kernel:
-        if self.operator._can_decompose():
+    def _refuse_nested(self, *_args: Any, **_kwargs: Any) -> None:
+        raise Error(f"{self.operator._opname}: it has a nested tensor", "unsupported")
+
+    def _stock_kernel(self, name: str) -> Kernel:
+        key = torch._C._dispatch_key_parse(name)
+        if self.operator._can_decompose() and not self.operator.has_kernel_for_dispatch_key(key):
             return lambda _keys, *args, **kwargs: self.operator.decompose(*args, **kwargs)
-        return torch.library.get_kernel(self.operator, torch._C._dispatch_key_parse(key)).call_boxed
+        return torch.library.get_kernel(self.operator, key).call_boxed
 
-    def _below_autograd(self, key: str, strict: bool) -> Kernel:
-        serve = self.serve
+    def _or_stock(self, serve: Kernel, key: str, strict: bool) -> Kernel:
         stock = self._stock_kernel(key) if key in self.stock and not strict else None
 
         def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +66,8 @@ class Route:
 
         return kernel
 
-    def _at_autograd(self, follow: Kernel, backend: str, key: str, strict: bool) -> Kernel:
+    def _at_autograd(self, follow: Kernel, backend: str, strict: bool) -> Kernel:
+        key = f"Autograd{backend}"
         # Any further key means a subclass, a mode, a transform, or a tensor that is not strided memory.
         plain = DispatchKeySet(getattr(DispatchKey, backend)).add(getattr(DispatchKey, key)).raw_repr()
         stock = self._stock_kernel(key)
