@@ -1,4 +1,4 @@
-"""Runs GPT-2 with Fusium serving every attention call, and compares its greedy text with stock PyTorch's."""
+"""Runs GPT-2 with Fusium serving its attention and linear layers, and compares its greedy text with stock PyTorch's."""
 
 import argparse
 import sys
@@ -32,7 +32,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return str(tokenizer.decode(ids[0]))
 
     stock = generate()
-    with fusium.torch.enabled(["sdpa"], strict=True):  # Strict: a call that Fusium did not serve would raise.
+    with fusium.torch.enabled(strict=True):  # Strict: a call that Fusium did not serve would raise.
         text = generate()
 
     print(text, end="\n\n")

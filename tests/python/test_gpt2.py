@@ -57,5 +57,5 @@ def test_its_activations_meet_the_accuracy_rule(layers, device, dtype):
 def test_the_example_writes_the_same_text_as_pytorch(capsys):
     example = runpy.run_path(str(ROOT / "examples" / "gpt2.py"))
     assert example["main"](["--device", "cpu", "--tokens", "20"]) == 0
-    assert fusium.torch.stats().served == {("sdpa", "simd"): 12 * 20}
+    assert fusium.torch.stats().served == {("sdpa", "simd"): 12 * 20, ("linear", "simd"): (12 * 4 + 1) * 20}
     assert "the same" in capsys.readouterr().out

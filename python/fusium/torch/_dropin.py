@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import torch
 
 from fusium._errors import Error
-from fusium.torch import _attention, _convolution, _linear, _mkldnn, _multi_head
+from fusium.torch import _attention, _attention_overrideable, _convolution, _linear, _mkldnn, _multi_head
 
 _ROUTES = {
-    "sdpa": (*_attention.ROUTES, _multi_head.ROUTE),
+    "sdpa": (_attention.ROUTE, *_attention_overrideable.ROUTES, _multi_head.ROUTE),
     "linear": (*_linear.ROUTES, *_mkldnn.LINEAR_ROUTES),
     "conv": (*_convolution.ROUTES, *_mkldnn.CONV_ROUTES),
 }
