@@ -28,10 +28,8 @@ std::vector<int> add_ports(const GraphState& graph, PlanState& plan) {
               size_of(desc.dtype), to_string(desc.dtype));
     }
     port_of[value->index] = static_cast<int>(plan.ports.size());
-    plan.ports.push_back({.value = value,
-                          .bytes = value->desc.bytes(),
-                          .alignment = value->desc.alignment,
-                          .written = written});
+    plan.ports.push_back(
+        {.value = value, .bytes = value->desc.bytes(), .alignment = value->desc.alignment, .written = written});
   }
   if (plan.ports.size() > PlanState::kMaxPorts) {
     fail(ErrorCode::unsupported, "the graph has {} inputs and outputs; the limit is {}", plan.ports.size(),
