@@ -72,9 +72,9 @@ def _mistral(tokens: int) -> Built:
 MODELS = {
     "vit": Model(functools.partial(_vision, "vit_base_patch16_224"), torch.float32, 64, 2),
     "bert": Model(functools.partial(_bert, tokens=512), torch.float32, 32, 2),
-    "mistral": Model(_mistral, torch.bfloat16, 16384, 256),
+    "mistral": Model(_mistral, torch.bfloat16, 16384, 64),
     "resnet": Model(functools.partial(_vision, "resnet50"), torch.float32, 128, 4),
     "efficientnet": Model(functools.partial(_vision, "efficientnet_b0"), torch.float32, 128, 4),
-    "convnext": Model(functools.partial(_vision, "convnext_tiny", form=torch.channels_last), torch.bfloat16, 128, 4),
+    "convnext": Model(functools.partial(_vision, "convnext_tiny", form=torch.channels_last), torch.bfloat16, 128, 1),
     "bert-short": Model(functools.partial(_bert, tokens=128), torch.bfloat16, 1, 1),
 }
