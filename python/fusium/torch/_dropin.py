@@ -12,6 +12,7 @@ import torch
 from fusium._errors import Error
 from fusium.torch import _attention, _attention_overrideable, _convolution, _linear, _mkldnn, _multi_head
 
+_BACKENDS = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
 _ROUTES = {
     "sdpa": (_attention.ROUTE, *_attention_overrideable.ROUTES, _multi_head.ROUTE),
     "linear": (*_linear.ROUTES, *_mkldnn.LINEAR_ROUTES),
@@ -51,7 +52,7 @@ def _timed_backends() -> tuple[str, ...]:
             untimed["CUDA"] = torch.cuda.get_device_name(index)
     for device in untimed.values():
         _say_once(device)
-    return tuple(backend for backend in ("CPU", "CUDA") if backend not in untimed)
+    return tuple(backend for backend in _BACKENDS if backend not in untimed)
 
 
 def _install(choice: _Choice) -> None:
@@ -93,7 +94,7 @@ def enable(ops: Iterable[str] | None = None, *, strict: bool = False, force: boo
     for name in names:
         if name not in _ROUTES:
             raise Error(f"there is no operation {name!r}; expected one of {', '.join(_ROUTES)}")
-    _install(_Choice(names, ("CPU", "CUDA") if force else _timed_backends(), strict))
+    _install(_Choice(names, _BACKENDS if force else _timed_backends(), strict))
 
 
 def disable() -> None:
