@@ -21,8 +21,8 @@ from fusium.bench._runner import choose_device
 MODES = "eager", "compiled", "train"
 _ROUNDS = 3
 _ROUND_SECONDS = 0.2
-_ERROR_FACTOR, _ERROR_FLOOR = 3, 1e-4
-"""Fusium's error may be so many times stock PyTorch's, or so much."""
+_ERROR_FACTOR, _ERROR_FLOOR, _TF32_FLOOR = 3, 1e-4, 2e-3
+"""Fusium's error may be so many times stock PyTorch's, or so much. Stock need not use TF32 where it is allowed."""
 
 Step = Callable[[], list[Tensor]]
 
@@ -32,6 +32,7 @@ class _Side:
     """What was measured of stock PyTorch, or of Fusium."""
 
     error: float = 0
+    error_floor: float = _ERROR_FLOOR
     milliseconds: list[float] = dataclasses.field(default_factory=list)
     profile: list[tuple[float, int, str]] = dataclasses.field(default_factory=list)
 
@@ -97,6 +98,8 @@ def _measure(name: str, mode: str, device: torch.device, timed: bool, profiled: 
     exact = _reference(model, inputs, mode, dtype)
     step = _step(model, inputs, mode)
     sides = {"stock": _Side(), "fusium": _Side()}
+    if device.type == "cuda" and any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        sides["fusium"].error_floor = _TF32_FLOOR
     # The sides take turns, since a machine's speed drifts. Compiled code would be compiled again for each turn.
     turns = _ROUNDS if timed and mode != "compiled" else 1
     for turn in range(turns):
@@ -114,7 +117,7 @@ def _measure(name: str, mode: str, device: torch.device, timed: bool, profiled: 
 def _report(name: str, mode: str, sides: dict[str, _Side]) -> dict[str, Any]:
     """Prints a line, and any profiles."""
     stock, ours = sides.values()
-    right = ours.error <= max(_ERROR_FACTOR * stock.error, _ERROR_FLOOR)
+    right = ours.error <= max(_ERROR_FACTOR * stock.error, ours.error_floor)
     record: dict[str, Any] = {"model": name, "mode": mode, "right": right}
     line = f"{name:13}{mode:10}"
     if ours.milliseconds:
