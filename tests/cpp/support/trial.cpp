@@ -74,7 +74,7 @@ Judge::Judge(Trial& trial) {
     const std::size_t index = expected_.size();
     const Tensor& tensor = trial.written[index].first;
     const double rounding = epsilon_of(tensor.desc().dtype);
-    double largest = 1;
+    double largest = trial.least_scale;
     double plain_error = 0;
     for (std::size_t i = 0; i < values.size(); ++i) {
       if (!is_ordinary(values[i]) && !plain.empty()) continue;

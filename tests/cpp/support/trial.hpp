@@ -36,9 +36,10 @@ struct Trial {
   std::string notes;
   Bits bits_on_gpu = Bits::repeat;
 
-  /// How far an element may be off before it is rounded, relative to the largest of its tensor or to 1. Zero asks for
-  /// the reference's bits.
+  /// How far an element may be off before it is rounded, relative to the largest of its tensor or to `least_scale`.
+  /// Zero asks for the reference's bits.
   double noise = 0;
+  double least_scale = 1;
   /// If set, gives the plain formula's results. Three times its worst error is then allowed too, up to 16 times the
   /// noise.
   std::function<Results()> plain_formula;
