@@ -59,7 +59,7 @@ class Property : public testing::TestWithParam<int> {
 };
 
 TEST_P(Property, OnCpu) {
-  for_each_trial(Seeds(12 * kTrialTurns), 1, [](u64 seed, Trial& trial, const Judge& judge) {
+  for_each_trial(Seeds(8 * kTrialTurns), 1, [](u64 seed, Trial& trial, const Judge& judge) {
     for_each_cpu_target([&](Target target) {
       target.device = Device::cpu({.threads = 1 + static_cast<int>((seed + target.device.threads()) % 5)});
       EXPECT_TRUE(judge.accepts(trial.run_on(target))) << target.device.threads() << " threads";

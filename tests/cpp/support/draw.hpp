@@ -75,6 +75,8 @@ void draw_long_prefill(Draw& draw);
 void draw_decode(Draw& draw);
 void draw_sdpa_backward(Draw& draw);
 void draw_mask_gradient(Draw& draw);
+void draw_f32_backward(Draw& draw);
+void draw_shared_bias(Draw& draw);
 void draw_store(Draw& draw);
 void draw_quantize(Draw& draw);
 void draw_merge(Draw& draw);
@@ -82,7 +84,7 @@ void draw_merge(Draw& draw);
 void draw_crowded_attention(Draw& draw, bool sequences);
 
 /// The families take turns, and start again after this many.
-constexpr u64 kTrialTurns = 25;
+constexpr u64 kTrialTurns = 27;
 /// Trials whose seeds have the same quotient by `trials_of_a_kind` differ in only their sizes and data.
 Trial draw_trial(u64 seed, u64 trials_of_a_kind, const Device& device);
 

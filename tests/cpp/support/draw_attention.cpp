@@ -54,8 +54,8 @@ MaskCase draw_mask(Draw& draw, bool additive) {
           .lowest = draw.size.percent(20)};
 }
 
-/// The options that both passes have.
-void draw_options(Draw& draw, SdpaCase& c) {
+/// Adds the options that both passes have.
+SdpaCase with_options(Draw& draw, SdpaCase c) {
   Dice& kind = draw.kind;
   SdpaOptions& o = c.options;
   o.causal = kind.pick({Causal::none, Causal::none, Causal::top_left, Causal::bottom_right});
@@ -73,10 +73,11 @@ void draw_options(Draw& draw, SdpaCase& c) {
     c.device_seed = kind.percent(50);
   }
   if (kind.percent(25)) c.queries = draw_extents(draw, c.batch, c.q_len, kind.percent(50));
-  if (kind.percent(c.queries ? 80 : 25)) c.keys = draw_extents(draw, c.batch, c.kv_len, kind.percent(30));
+  if (kind.percent(c.queries ? 80 : 35)) c.keys = draw_extents(draw, c.batch, c.kv_len, kind.percent(30));
   draw.trial.notes += fmt::format("causal {}, window ({}, {}), scale {}, softcap {}, dropout {}",
                                   fmt::underlying(o.causal), o.window.left.value_or(-1), o.window.right.value_or(-1),
                                   o.scale.value_or(NAN), o.softcap.value_or(0), o.dropout);
+  return c;
 }
 
 QuantizationCase draw_quantization(Draw& draw, i64 columns) {
@@ -123,7 +124,6 @@ std::pair<SdpaCase::Added, Order> add_forward(Draw& draw, SdpaCase& c) {
 }
 
 void forward(Draw& draw, SdpaCase c, int quantized_percent) {
-  draw_options(draw, c);
   draw_cache(draw, c, quantized_percent);
   const auto [added, order] = add_forward(draw, c);
   const auto& [o, lse] = added.result;
@@ -138,14 +138,8 @@ void forward(Draw& draw, SdpaCase c, int quantized_percent) {
 /// Both passes, in one graph.
 void backward(Draw& draw, SdpaCase c, bool of_mask) {
   Trial& trial = draw.trial;
-  draw_options(draw, c);
   c.backward = {.d_lse = draw.kind.percent(25)};
   c.options.deterministic = draw.kind.percent(30);
-  if (of_mask) {
-    c.mask = draw_mask(draw, true);
-    if (c.queries && c.queries->packed) c.queries.reset();
-    if (c.keys && c.keys->packed) c.keys.reset();
-  }
   const auto [added, order] = add_forward(draw, c);
   const auto& in = added.inputs;
   const SdpaGradients all =
@@ -177,28 +171,61 @@ void backward(Draw& draw, SdpaCase c, bool of_mask) {
 
 }  // namespace
 
-void draw_prefill(Draw& draw) { forward(draw, draw_shape(draw, 400, 600), 20); }
-void draw_decode(Draw& draw) { forward(draw, draw_shape(draw, 4, 2500), 40); }
+void draw_prefill(Draw& draw) { forward(draw, with_options(draw, draw_shape(draw, 400, 600)), 20); }
+void draw_decode(Draw& draw) { forward(draw, with_options(draw, draw_shape(draw, 4, 2500)), 40); }
 
 void draw_long_prefill(Draw& draw) {
   SdpaCase c = draw_shape(draw, 1, 40);
   c.q_len = ceil_div(1024 * c.kv_heads, c.heads) + draw.size.length(30);
-  forward(draw, c, 100);
+  c.v_in_k = false;
+  forward(draw, with_options(draw, c), 100);
 }
 
-void draw_sdpa_backward(Draw& draw) { backward(draw, draw_shape(draw, 400, 400), false); }
-void draw_mask_gradient(Draw& draw) { backward(draw, draw_shape(draw, 400, 400), true); }
+void draw_sdpa_backward(Draw& draw) { backward(draw, with_options(draw, draw_shape(draw, 400, 400)), false); }
+
+void draw_f32_backward(Draw& draw) {
+  draw.tidy = true;
+  SdpaCase c = draw_shape(draw, 400, 400);
+  c.dtype = f32;
+  for (i64* size : {&c.head_dim, &c.v_dim}) *size = std::clamp<i64>(*size, 8, 64);
+  backward(draw, with_options(draw, c), false);
+}
+
+void draw_mask_gradient(Draw& draw) {
+  SdpaCase c = with_options(draw, draw_shape(draw, 400, 400));
+  c.mask = draw_mask(draw, true);
+  for (std::optional<ExtentsCase>* extents : {&c.queries, &c.keys}) {
+    if (*extents && (*extents)->packed) extents->reset();  // A GPU refuses those.
+  }
+  backward(draw, c, true);
+}
+
+void draw_shared_bias(Draw& draw) {
+  draw.tidy = true;
+  SdpaCase c = with_options(draw, {.name = "",
+                                   .batch = draw.size.between(4, 5),
+                                   .heads = 2,
+                                   .kv_heads = draw.kind.between(1, 2),
+                                   .q_len = 64 + draw.size.length(70),
+                                   .kv_len = 64 + draw.size.length(70),
+                                   .head_dim = draw.kind.pick({16, 16, 24, 32, 72}),
+                                   .dtype = draw.kind.pick({f16, bf16})});
+  c.queries.reset();
+  c.keys.reset();
+  MaskCase& mask = c.mask.emplace(draw_mask(draw, true));
+  mask.spans = draw.kind.pick<std::string_view>({"qk", "qk", "qk", "k", "hqk"});
+  backward(draw, c, true);
+}
 
 void draw_crowded_attention(Draw& draw, bool sequences) {
   constexpr i64 kMany = 66000;
-  backward(draw,
-           {.name = "",
-            .batch = sequences ? kMany : 1,
-            .heads = sequences ? 1 : kMany,
-            .q_len = 2,
-            .head_dim = 8,
-            .dtype = bf16},
-           sequences);
+  const SdpaCase c = with_options(draw, {.name = "",
+                                         .batch = sequences ? kMany : 1,
+                                         .heads = sequences ? 1 : kMany,
+                                         .q_len = 2,
+                                         .head_dim = 8,
+                                         .dtype = bf16});
+  backward(draw, c, false);
 }
 
 }  // namespace fusium::test

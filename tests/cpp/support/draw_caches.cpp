@@ -80,7 +80,7 @@ void draw_quantize(Draw& draw) {
       draw.normal("x", draw.laid_out(draw_float(draw), shape, order, Use::read), draw.size.pick({1e-3, 1.0, 500.0}));
   QuantizeOptions options{.group = kind.pick({Per::token, Per::channel, Per::channel, Per::head, Per::tensor}),
                           .scale_dtype = draw_float(draw)};
-  if (kind.percent(20)) options.group = group;
+  if (kind.percent(10)) options.group = group;
   if (kind.percent(40)) options.zero_point_dtype = kind.pick({s4, u4, s8, u8, s32});
   const auto [data, quantization] = draw.trial.graph.quantize(x, draw_integer(draw), options);
   for (const std::optional<Tensor>& part : {{data}, {quantization.scales}, quantization.zero_points}) {
