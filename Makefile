@@ -34,7 +34,7 @@ test-gpu: build
 	ctest --test-dir build -j$(JOBS) --output-on-failure -L gpu
 	python -m pytest -m gpu
 
-# It installs the last commit into clean environments, which takes two more builds, qemu-user and 15 GB.
+# It installs the last commit into clean environments, which takes three more builds, qemu-user and 15 GB.
 test-slow: build
 	pip install --quiet --no-compile --group slow
 	python -m pytest -m '' -k 'slow or jax'

@@ -12,6 +12,7 @@ import pytest
 import fusium
 
 ROOT = Path(__file__).parents[2]
+REPOSITORY = f"git+{ROOT.as_uri()}"
 OUTSIDE = ROOT / "tests" / "outside"
 WITHOUT_CHECKOUT = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
 
@@ -61,9 +62,7 @@ def environment(tmp_path):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    run("git", "clone", ROOT, folder / "clone")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, folder / "clone")
-    shutil.rmtree(folder / "clone")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", folder, REPOSITORY)
     (path,) = folder.glob("*.whl")
     return path
 
@@ -105,7 +104,7 @@ def test_the_wheel_has_types(environment, wheel, tmp_path):
 @pytest.mark.parametrize("torch", ["torch==2.11.*", "torch"], ids=["2.11", "newest"])
 def test_the_wheel_and_the_repository_work_with_pytorch(environment, wheel, torch):
     environment.install(torch)
-    for source in (wheel, f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"):
+    for source in (wheel, REPOSITORY):
         run(environment.python, "-m", "pip", "uninstall", "--yes", "fusium")
         environment.install(source)
         for first in ("torch", "fusium"):
