@@ -1,6 +1,6 @@
 """Quantized keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, final
@@ -85,6 +85,13 @@ class Quantized:
     def parts(self) -> tuple[Any, ...]:
         """The data, the scales and any zero points."""
         return (self.data, self.scales) if self.zero_points is None else (self.data, self.scales, self.zero_points)
+
+    def map(self, change: Callable[[Any], Any]) -> "Quantized":
+        """Returns it with each part changed, as by taking some tokens or moving to a device."""
+        zero_points = None if self.zero_points is None else change(self.zero_points)
+        return Quantized(
+            change(self.data), change(self.scales), zero_points, self.dtype, self.group, self.zero_point_dtype
+        )
 
     def dequantize(self) -> Any:
         """Returns the numbers that it stands for, in float32."""

@@ -1,6 +1,5 @@
 """Attention's cases. bench/workloads/README.md describes their fields."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -31,10 +30,7 @@ def _packed(tensor: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _each_part(cache: Any, change: Any) -> Any:
-    if not isinstance(cache, Quantized):
-        return change(cache)
-    parts = dict(zip(("data", "scales", "zero_points"), map(change, cache.parts), strict=False))
-    return dataclasses.replace(cache, **parts)
+    return cache.map(change) if isinstance(cache, Quantized) else change(cache)
 
 
 class Attention:

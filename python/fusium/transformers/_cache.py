@@ -1,6 +1,5 @@
 """A cache that keeps keys and values as 8-bit or 4-bit integers."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -14,11 +13,6 @@ from fusium._quantized import Quantized
 
 _LEAST_SPARE = 32
 """Storage has room for an eighth more tokens than it holds, and at least for this many."""
-
-
-def _each_part(cache: Quantized, change: Callable[[Tensor], Tensor]) -> Quantized:
-    parts = dict(zip(("data", "scales", "zero_points"), map(change, cache.parts), strict=False))
-    return dataclasses.replace(cache, **parts)  # type: ignore[arg-type]
 
 
 class QuantizedLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -56,7 +50,7 @@ class QuantizedLayer(CacheLayerMixin):  # type: ignore[misc]
             fusium.store(cache, new, positions)
 
         visible = slice(self.end - self._needed(self.seen), self.end + count)
-        seen = [_each_part(cache, lambda part: part[:, :, visible]) for cache in self.storage] if self.seen else None
+        seen = [cache.map(lambda part: part[:, :, visible]) for cache in self.storage] if self.seen else None
         self.end += count
         self.seen += count
         if not self.record_past:
@@ -98,7 +92,7 @@ class QuantizedLayer(CacheLayerMixin):  # type: ignore[misc]
         self._change(lambda part: part.repeat_interleave(repeats, 0))
 
     def _change(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.storage = [_each_part(cache, change) for cache in self.storage]
+        self.storage = [cache.map(change) for cache in self.storage]
 
     def _needed(self, seen: int) -> int:
         """Returns how many of so many tokens the next one sees."""
