@@ -311,3 +311,12 @@ def test_the_drop_ins_backward_pass_can_be_batched():
     q, k, v = qkv(batch=1, kv_heads=4, q_len=3, kv_len=5, size=4)
     ours = torch.autograd.functional.jacobian(served(lambda x: torch_sdpa(x, k, v)), q, vectorize=True)
     torch.testing.assert_close(ours, torch.autograd.functional.jacobian(lambda x: attention(x, k, v), q))
+
+
+@pytest.mark.parametrize("side", ["q_offsets", "kv_offsets"])
+def test_falling_offsets_leave_the_backward_pass_usable(device, side):
+    inputs = [torch.randn(2, 600, 64, device=device, dtype=torch.bfloat16) for _ in range(3)]
+    rising = dict.fromkeys(["q_offsets", "kv_offsets"], torch.tensor([0, 10, 300, 400, 600], device=device))
+    before = gradients(lambda *x: fusium.sdpa(*x, **rising), inputs)
+    gradients(lambda *x: fusium.sdpa(*x, **rising | {side: torch.tensor([0, 10, 300, 0, 600], device=device)}), inputs)
+    assert all(map(torch.equal, gradients(lambda *x: fusium.sdpa(*x, **rising), inputs), before))

@@ -19,7 +19,7 @@ class SdpaRows {
     const auto head = static_cast<int>(blockIdx.x % c.heads);
     const auto number = static_cast<int>(blockIdx.x / c.heads);
     wait_for_previous_kernel();
-    if (blockIdx.x == 0 && threadIdx.x < 2) c.drawn[threadIdx.x] = 0;
+    if (blockIdx.x == 0) start_counting(c);
     const auto [batch, written] = c.numbers.at(number);
     if (written.empty()) return;
     const Visibility visibility = c.sequences.at(batch);
@@ -82,6 +82,18 @@ class SdpaRows {
     u32 words[ceil_div<int>(kCount * sizeof(Element), 4)];
     Element at[kCount];
   };
+
+  /// Offsets that fall would leave tiles out, which other blocks wait for. Then no piece is handed out at all.
+  static FUSIUM_DEVICE void start_counting(const SdpaBackwardCommon& c) {
+    const auto falls = [](const Extents& extents, int entry) {
+      return extents.packed && extents.at(entry).begin < extents.at(entry - 1).begin;
+    };
+    bool fallen = false;
+    for (auto entry = static_cast<int>(1 + threadIdx.x); entry < c.numbers.batch; entry += kMaxThreads)
+      fallen |= falls(c.sequences.queries, entry) || falls(c.sequences.keys, entry);
+    fallen = __syncthreads_or(fallen) != 0;
+    if (threadIdx.x < 2) c.drawn[threadIdx.x] = fallen ? 1 << 30 : 0;
+  }
 
   static FUSIUM_DEVICE TileKeys join_lanes(const TileKeys& own) {
     return {{__reduce_max_sync(kWholeWarp, own.all.begin), __reduce_min_sync(kWholeWarp, own.all.end)},
