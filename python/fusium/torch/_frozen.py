@@ -19,6 +19,8 @@ class FrozenWeight:
         self._versioned = not weight.is_inference()
         self._version = 0
         self._constants: dict[Any, Constant] = {}
+        self._captured: list[Constant] = []
+        """A CUDA graph may read these, even after the weight has changed."""
 
     def as_seen_by(self, view: Tensor) -> Any:
         """Returns what the native module takes for a tensor that starts where the weight does."""
@@ -32,7 +34,10 @@ class FrozenWeight:
             if _span(view) > _span(self._weight):
                 return view
             self._constants[key] = Constant(view.detach())
-        return self._constants[key].native
+        constant = self._constants[key]
+        if view.is_cuda and torch.cuda.is_current_stream_capturing() and constant not in self._captured:
+            self._captured.append(constant)
+        return constant.native
 
 
 def _span(tensor: Tensor) -> int:
