@@ -56,6 +56,7 @@ class ConvSm90 {
   static constexpr bool kStaged = is_slab(kEpilogue.store);
   static constexpr int kWidth = C.product_columns();
   static constexpr int kSums = C.strips * C.columns / 2;
+  static constexpr int kOwnRows = C.x_across ? 2 : 1;
   static constexpr int kStepsInTap = C.chunk_bytes / 32;
   static constexpr int kStepsInStage = C.stage_taps * kStepsInTap;
   /// Whether a stage's last products still run while the next stage begins. Two sets of fragments take turns, and the
@@ -171,16 +172,32 @@ class ConvSm90 {
       if (follows) arrive_by_warp<C.cluster>(held_);
     }
 
-    /// Finds the patch's row that this lane hands to ldmatrix, for the first tap.
+    /// Finds, for the first tap, the patch's row that this lane hands to ldmatrix, or its own first two elements.
     FUSIUM_DEVICE void locate_rows() {
       FUSIUM_UNROLL
-      for (int strip = 0; strip < C.strips; ++strip) {
-        const Pixel place = p_.schedule.place_of(tile_row(strip, lane_index() % 16));
+      for (int i = 0; i < C.strips * kOwnRows; ++i) {
+        const int own = C.x_across ? lane_row(i % 2) : lane_index() % 16;
+        const Pixel place = p_.schedule.place_of(tile_row(i / kOwnRows, own));
         int row = p_.patch.skew;
         FUSIUM_UNROLL
         for (int d = 0; d < 4; ++d) row += place.at[d] * p_.patch.pitch[d];
-        rows_[strip] =
-            shared_base() + (place.at[0] < p_.schedule.box[0].value ? row : 0) * C.chunk_bytes + lane_index() / 16 * 16;
+        if (place.at[0] >= p_.schedule.box[0].value) row = 0;
+        rows_[i] = shared_base() + (C.x_across ? 4 * p_.patch.element_at(row, lane_index() % 4, Block::kChunk)
+                                               : row * C.chunk_bytes + lane_index() / 16 * 16);
+      }
+    }
+
+    FUSIUM_DEVICE void load_fragment(u32 (&words)[4], int strip, int tap, int step) const {
+      const u32 shift = C.patch_taps > 1 ? p_.patch.tap_rows[tap] : 0;
+      if constexpr (C.x_across) {
+        FUSIUM_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const u32 offset = patch_offset() + 4 * (shift + (8 * step + i / 2 * 4) * p_.patch.width.value);
+          words[i] = shared_at<u32>(rows_[2 * strip + i % 2] + offset);
+        }
+      } else {
+        load_matrices(words,
+                      swizzle<C.chunk_bytes>(rows_[strip] + patch_offset() + shift * C.chunk_bytes) ^ (step * 32));
       }
     }
 
@@ -188,13 +205,11 @@ class ConvSm90 {
       FUSIUM_UNROLL
       for (int step = 0; step < kStepsInStage; ++step) {
         const int tap = step / kStepsInTap;
-        const u32 offset = patch_offset() + (C.patch_taps > 1 ? p_.patch.tap_rows[first_tap + tap] * C.chunk_bytes : 0);
         wait_for_products<1>();
         auto& a = fragments_[step % 2];
         FUSIUM_UNROLL
-        for (int strip = 0; strip < C.strips; ++strip) {
-          load_matrices(a[strip].words, swizzle<C.chunk_bytes>(rows_[strip] + offset) ^ (step % kStepsInTap * 32));
-        }
+        for (int strip = 0; strip < C.strips; ++strip)
+          load_fragment(a[strip].words, strip, first_tap + tap, step % kStepsInTap);
         FUSIUM_UNROLL
         for (int strip = 0; strip < C.strips; ++strip) {
           a[strip].prepare();
@@ -230,7 +245,7 @@ class ConvSm90 {
     Ring<> weights_;
     Ring<> slabs_;
     Barrier held_{};  ///< Frees the last stage of weights, which products may still be reading.
-    u32 rows_[C.strips];
+    u32 rows_[C.strips * kOwnRows];
     InputFragment<C.planes() == 2 ? C.math : F32Math::native> fragments_[2][C.strips];  ///< TMA has rounded TF32.
     float sums_[kSums];
     float totals_[kSums];

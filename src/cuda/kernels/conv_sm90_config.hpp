@@ -20,7 +20,7 @@ struct ConvSm90Config {
   bool transposes;  ///< Whether patches arrive with channels first.
   /// In 16 bits wgmma can also read an operand across its rows, so it may lie with its channels apart. It then comes in
   /// panels of 64 pixels, or columns, for each channel.
-  bool x_across;
+  bool x_across;  ///< In f32, each thread picks its elements out of such a patch.
   bool weight_across;
   F32Math math;
   int flush_stages;  ///< After how many stages the tensor cores' sums are added to ordinary ones; 0 for never.
@@ -90,7 +90,13 @@ struct PatchLayout {
   int lines;              ///< Runs of `width` in all.
   int bytes;              ///< That arrive.
   int stride;             ///< From one stage to the next.
-  u16 tap_rows[ConvSm90Config::kMaxPatchTaps];
+  u16 tap_rows[ConvSm90Config::kMaxPatchTaps];  ///< From the first tap's; elements, if x is read across.
+
+  /// Where an element is in a patch that lies as it arrives with channels first.
+  [[nodiscard]] FUSIUM_PORTABLE int element_at(int row, int channel, int channels) const {
+    const int within = width.take(row);
+    return (row * channels + channel) * width.value + within;
+  }
 };
 
 /// A slab is (pixel, column), or with channels first (piece of the width, line, column, pixel in the piece).

@@ -29,14 +29,20 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
             : width.stride > 2 || wide || (width.stride == 2 && c.channels > 1) ? 4
             : c.taps_w > 14                                                     ? 16
                                                                                 : 8;
-  // Without vectors, neighbouring threads must stay close, unless a long filter has more to gain from reuse.
-  const bool vectors = widest_vector(p.x, kWidth, 2) > 1 && widest_vector(p.y, kWidth, 2) > 1;
-  if (!c.channels_last && !vectors && width.taps <= 5) c.width = lesser(c.width, 2);
+  // Neighbouring threads must stay a vector apart, unless a long filter has more to gain from reuse or one has the row.
+  const bool whole_row = !c.channels_last && width.out <= c.width && width.stride == 1;
+  const int vector = widest_vector(p.y, kWidth, 2) > 1 ? widest_vector(p.x, kWidth, 8) : 1;
+  if (!c.channels_last && !whole_row && width.taps <= 5) c.width = lesser(c.width, greater(vector, 2));
 
   // More rows share more loads, as long as there are threads enough to fill the GPU.
   const bool plenty = p.y.elements() / (c.width * c.channels) >= i64{gpu.multiprocessors} * 2048;
-  c.height = c.taps_h > 1 && height.stride <= 2 && height.out > 2 && plenty ? 4 : 1;
+  c.height = c.taps_h > 1 && height.stride <= 2 && height.out > 2 && plenty && !whole_row ? 4 : 1;
   if (c.height == 4 && c.taps_w * c.channels > 10 && p.dtype() == DType::f32) c.width = lesser(c.width, 4);
+  // Many networks' maps are multiples of 7, of which the small ones would waste much of an even tile.
+  if (c.height == 4 && height.stride == 1 && height.out % 7 == 0 && width.out % 7 == 0 && width.out % 8 != 0) {
+    if (c.width == 8 && c.channels_last && c.taps_w >= 5 && size_of(p.dtype()) == 2) c.width = 7;
+    if (c.width == 2 || c.width == 7) c.height = 7;
+  }
   if (c.height == 1) c.stride_h = 1;
   if (c.width == 1) c.stride_w = 1;
 
@@ -47,6 +53,7 @@ DepthwiseConfig choose_config(const ConvProblem& p, const GpuInfo& gpu) {
   c.store_vector = c.channels > 1 ? widest_vector(p.y, kChannel, c.channels) : widest_vector(p.y, kWidth, c.width);
   c.min_blocks =
       c.taps_h * c.taps_w * c.channels <= 25 && size_of(p.dtype()) * c.channels <= 4 && p.post.size() <= 3 ? 3 : 2;
+  if (c.min_blocks == 3 && !c.channels_last && (c.width <= 4 || whole_row)) c.min_blocks = 4;
   return c;
 }
 

@@ -33,7 +33,9 @@ InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuIn
   const double copy =
       kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
   ConvTiling fused = choose_tiling(p, form, Reading::transposed, gpu);
-  if (std::ranges::all_of(form.axes, &ConvAxis::pointwise) && size_of(p.dtype()) == 2) {
+  // Elements of f32 are picked again for each tap, which only long products hide.
+  if (p.dtype() == DType::f32 ? form.taps() == 1 || form.columns >= 128 * form.axes[2].stride
+                              : std::ranges::all_of(form.axes, &ConvAxis::pointwise)) {
     const ConvTiling across = choose_tiling(p, form, Reading::across, gpu);
     if (across.consumers > 0 && (fused.consumers == 0 || across.cycles < fused.cycles)) fused = across;
   }
@@ -85,6 +87,8 @@ PatchLayout make_patch_layout(const ConvProblem& p, const ConvForm& form, const 
     taps *= a.taps;
   }
   layout.pitch[0] = pitch;
+  for (u16& row : std::span(layout.tap_rows, t.config.x_across ? taps : 0))
+    row = static_cast<u16>(layout.element_at(row, 0, t.config.chunk_bytes / static_cast<int>(size_of(p.dtype()))));
   return layout;
 }
 
@@ -99,9 +103,9 @@ TensorMapShape input_map(const TensorDesc& x, const ConvForm& form, const ConvTi
   const bool first = t.config.transposes || t.config.x_across;
   return {x.dtype,
           {first ? side(kWidth) : channels, first ? channels : side(kWidth), side(kHeight), side(kDepth), side(kBatch)},
-          t.config.x_across ? kPanelBytes
-          : first           ? 0
-                            : t.config.chunk_bytes,
+          t.config.x_across && !t.config.gathers ? kPanelBytes
+          : first                                ? 0
+                                                 : t.config.chunk_bytes,
           t.config.math == F32Math::tf32};
 }
 

@@ -36,7 +36,9 @@ class Search {
       : form_(form),
         gpu_(gpu),
         transposes_(reading == Reading::transposed),
-        across_(reading == Reading::across),
+        across_(reading == Reading::across && size_of(p.dtype()) == 2),
+        picks_(reading == Reading::across && !across_),
+        lines_(transposes_ || picks_),
         math_(math_of(p)),
         flush_steps_(steps_between_flushes(p, form)),
         element_bytes_(static_cast<int>(size_of(p.dtype()))),
@@ -65,6 +67,10 @@ class Search {
                  cluster);  // A wide product has no use for a taller tile, but may have for one between the small two.
         break;
       }
+      if (columns < even(most) && even(most) == 256 && form_.columns % 192 == 0) {
+        try_kind(192, 1, cluster);  // It fills the last wave differently, which gains more than a taller tile.
+        break;
+      }
       try_kind(columns, lesser(most / columns, 4), columns >= 128 ? cluster : 1);
       if (even(most) == even(most / 2) && columns <= 64) {
         try_kind(columns, 2, 1);
@@ -87,14 +93,14 @@ class Search {
                 .stage_taps = 0,
                 .gathers = false,
                 .transposes = transposes_,
-                .x_across = across_,
+                .x_across = across_ || picks_,
                 .weight_across = false,
                 .math = math_,
                 .flush_stages = 0,
                 .cluster = cluster};
     const i64 channel_bytes = i64{form_.channels} * element_bytes_;
-    for (t.halo_axes = transposes_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
-      if (t.halo_axes > (transposes_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
+    for (t.halo_axes = lines_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
+      if (t.halo_axes > (lines_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
       for (const int chunk : {128, 64, 32}) {
         // A narrower chunk is for channels that would leave a wider one part empty, or for a patch that is too large.
         const bool less_padding = chunk == 128 || round_up(channel_bytes, chunk) < round_up(channel_bytes, 2 * chunk);
@@ -113,7 +119,7 @@ class Search {
   bool choose_stage(ConvTiling& t) const {
     ConvSm90Config& c = t.config;
     c.patch_taps = 1;
-    c.gathers = transposes_ || planes_of(math_) > 1;
+    c.gathers = lines_ || planes_of(math_) > 1;
     for (int axis = 0; axis < 3; ++axis) {
       if (t.has_halo(axis)) c.patch_taps *= form_.axes[axis].taps;
     }
@@ -129,7 +135,7 @@ class Search {
     const auto& [depth, height, width] = form_.axes;
     const int rows = 64 * t.config.strips * t.consumers;
     const bool line = form_.batch == 1 && depth.out == 1 && height.out == 1;
-    int unit = transposes_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
+    int unit = lines_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
     if (slab_ == Access::slab_channels_first) unit = greater(unit, 16 / output_bytes_);
     if (width.out > rows && rows > 64 && height.out == 1) unit = 64;  // Long lines are moved in equal pieces.
     if (across_) {
@@ -166,17 +172,21 @@ class Search {
 
     int& width = t.extent[3];
     const int vector = 16 / element_bytes_;
-    t.skew = transposes_ ? (-form_.axes[2].before % vector + vector) % vector : 0;
-    width = transposes_ ? round_up(t.skew + width, vector) : width;
-    const int limit = across_       ? 64
-                      : transposes_ ? kMaxBox - 8
-                                    : kMaxBox / (t.has_halo(2) ? 1 : form_.axes[2].stride) / 8 * 8;
+    t.skew = lines_ ? (-form_.axes[2].before % vector + vector) % vector : 0;
+    width = lines_ ? round_up(t.skew + width, vector) : width;
+    const int limit = across_  ? 64
+                      : lines_ ? kMaxBox - 8
+                               : kMaxBox / (t.has_halo(2) ? 1 : form_.axes[2].stride) / 8 * 8;
     if (width > limit) {
       if (t.extent[0] * t.extent[1] * t.extent[2] > 1) return false;
       t.pieces = ceil_div(width, limit);
       width = round_up(ceil_div(width, t.pieces), 8);
     }
     if (transposes_ && element_bytes_ == 2 && width % 32 == 0) width += 8;  // Or channels would share banks.
+    if (picks_) {
+      if (t.pieces > 1 && form_.axes[2].taps > 1) return false;
+      width = round_up(width + 8, 16) - 8;  // Eight pixels of four channels then lie in different banks.
+    }
     return t.patch_rows() < 1 << 14;
   }
 
@@ -268,7 +278,7 @@ class Search {
         std::max(products * c.planes() * c.columns / 2 + stages * 20, steps * kStepLatency * (c.gathers ? 1.6 : 1));
     const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) +
                           (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
-    const double run_bytes = transposes_ ? t.extent[3] * element_bytes_ : across_ ? kPanelBytes : c.chunk_bytes;
+    const double run_bytes = lines_ ? t.extent[3] * element_bytes_ : across_ ? kPanelBytes : c.chunk_bytes;
     // L2 serves dozens of blocks that want the same weights at the same time much as it serves a cluster.
     double row_tiles = ceil_div(form_.batch, t.box[0]);
     for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
@@ -295,7 +305,9 @@ class Search {
   const ConvForm& form_;
   const GpuInfo& gpu_;
   bool transposes_;
-  bool across_;
+  bool across_;  ///< By the tensor cores.
+  bool picks_;   ///< Across, by each thread.
+  bool lines_;   ///< Whether a patch arrives as aligned lines of pixels.
   F32Math math_;
   int flush_steps_;
   int element_bytes_;

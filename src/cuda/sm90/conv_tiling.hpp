@@ -42,10 +42,10 @@ const PostStep* staged_step(const ConvProblem& problem);
 enum class Reading : u8 {
   channels_last,
   transposed,  ///< From channels first, in shared memory.
-  across,      ///< From channels first, by the tensor cores themselves. Only for a pointwise form in 16 bits.
+  across,      ///< From channels first, as it lies. In 16 bits the form must be pointwise.
 };
 
-/// The tiling with the shortest estimated time. There may be none that transposes: then `consumers` is 0.
+/// The tiling with the shortest estimated time. With channels first there may be none: then `consumers` is 0.
 ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, Reading reading, const GpuInfo& gpu);
 
 }  // namespace fusium::cuda::sm90
