@@ -172,7 +172,12 @@ void backward(Draw& draw, SdpaCase c, bool of_mask) {
 }  // namespace
 
 void draw_prefill(Draw& draw) { forward(draw, with_options(draw, draw_shape(draw, 400, 600)), 20); }
-void draw_decode(Draw& draw) { forward(draw, with_options(draw, draw_shape(draw, 4, 2500)), 40); }
+
+void draw_decode(Draw& draw) {
+  SdpaCase c = with_options(draw, draw_shape(draw, 4, 2500));
+  if (!c.keys && draw.kind.percent(40)) c.keys = draw_extents(draw, c.batch, c.kv_len, false);
+  forward(draw, c, 40);
+}
 
 void draw_long_prefill(Draw& draw) {
   SdpaCase c = draw_shape(draw, 1, 40);
