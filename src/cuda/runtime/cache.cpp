@@ -63,7 +63,8 @@ void DiskCache::insert(const std::string& key, const Binary& binary) const {
 std::vector<std::filesystem::path> DiskCache::files() const {
   std::vector<std::filesystem::path> own;
   std::error_code ignored;
-  for (const std::filesystem::path file : std::filesystem::directory_iterator(folder_, ignored)) {
+  for (const auto& entry : std::filesystem::directory_iterator(folder_, ignored)) {
+    const std::filesystem::path& file = entry.path();
     const bool digest_first = file.filename().string().find_first_not_of("0123456789abcdef") == kDigestSize;
     if (digest_first && (file.extension() == ".kernel" || file.extension() == ".partial")) own.push_back(file);
   }

@@ -73,7 +73,8 @@ Nvrtc load() {
   }
   fail(ErrorCode::device,
        "libnvrtc, which compiles the GPU kernels, was not found (tried {}); install it with `pip install "
-       "nvidia-cuda-nvrtc` or the CUDA toolkit, or set FUSIUM_NVRTC to its path",
+       "nvidia-cuda-nvrtc` (nvidia-cuda-nvrtc-cu12 for a driver of CUDA 12) or the CUDA toolkit, or set FUSIUM_NVRTC "
+       "to its path",
        fmt::join(paths, ", "));
 }
 
