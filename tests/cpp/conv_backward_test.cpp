@@ -134,6 +134,20 @@ TEST_P(ConvBackward, OnGpu) {
 
 INSTANTIATE_TEST_SUITE_P(Cases, ConvBackward, testing::ValuesIn(backward_cases()), testing::PrintToStringParamName());
 
+TEST(ConvBackwardTf32, AddsNoErrorToInputsThatAreTf32OnGpu) {
+  REQUIRE_GPU();
+  constexpr double kValue = 1 + 0x1p-7 - 0x1p-10;  // Truncating it to bf16 leaves the most.
+  const BackwardGraph backward({.name = "", .batch = 16, .options = {.tf32 = true}, .dtype = DType::f32},
+                               &WeightedGradients::weight);
+  std::vector<HostTensor> inputs;
+  for (const Tensor& input : backward.inputs)
+    inputs.emplace_back(input.desc()).fill([](const Dims&) { return kValue; });
+  for_each_gpu_target([&](const Target& target) {
+    const auto values = backward.evaluate(inputs, target).value_or(std::vector{0.0});
+    EXPECT_LE(relative_error(values, std::vector(values.size(), 16 * kValue * kValue)), 3e-6);
+  });
+}
+
 /// A NaN in dy reaches what depends on it, and no other output channel's weights.
 void check_nan_in_dy(const Target& target) {
   for (const i64 groups : {1, 16, 64}) {

@@ -198,10 +198,24 @@ struct Gather {
     }
   }
 
+  /// Rounding leaves the second plane half as large as truncating does, and of either sign, so the product of two
+  /// second planes, which is dropped, does not show even if the inputs are exact in TF32. An infinity ends up in the
+  /// second.
+  static FUSIUM_DEVICE void round_to_two_planes(float even, float odd, u32 (&planes)[2]) {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(planes[0]) : "f"(even), "f"(odd));
+    planes[1] = pack<bf16>(even - unpack<bf16>(planes[0], 0), odd - unpack<bf16>(planes[0], 1));
+  }
+
   static FUSIUM_DEVICE void write_planes(const GatherGeometry& g, Chunk value, i64 index, bool exists) {
     u32 planes[2][kPlanes];
-    split_planes<false>(value[0], value[1], planes[0]);
-    split_planes<false>(value[2], value[3], planes[1]);
+    FUSIUM_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (kPlanes == 2) {
+        round_to_two_planes(value[2 * i], value[2 * i + 1], planes[i]);
+      } else {
+        split_planes<false>(value[2 * i], value[2 * i + 1], planes[i]);
+      }
+    }
     FUSIUM_UNROLL
     for (int plane = 0; plane < kPlanes; ++plane, index += g.rows * i64{g.chunks}) {
       const u32 words[] = {planes[0][plane], planes[1][plane]};
