@@ -8,6 +8,7 @@ from torch import Tensor
 from fusium import _native
 from fusium._arrays import DTYPE_CODES, ELEMENTS, Arrays, Nibbles
 from fusium._quantized import PER
+from fusium.torch._direct_calls import call_directly
 from fusium.torch._host import TORCH
 from fusium.torch._stats import SERVED
 
@@ -37,7 +38,9 @@ def _sdpa_output(arrays: Arrays, nibbles: Nibbles, dtype: torch.dtype) -> Tensor
     elif "page_table" in arrays:
         batches = [arrays["page_table"].shape[:-1]]
     heads = [t.shape[-3] for t in (q, k, v) if t.dim() > 2]
-    leading = torch.broadcast_shapes(q.shape[:-3], *batches)
+    leading = q.shape[:-3]
+    if not all(type(size) is int for batch in (leading, *batches) for size in batch) or set(batches) - {leading}:
+        leading = torch.broadcast_shapes(leading, *batches)  # It is slow.
     rows = (*leading, *([max(heads)] if heads else [1] if leading else []), q.shape[-2])
     columns = nibbles["v"][1] if "v" in nibbles else v.shape[-1]
     if q.dim() == len(rows) + 1 > 2 and q.stride(-3) < q.stride(-2):
@@ -45,8 +48,7 @@ def _sdpa_output(arrays: Arrays, nibbles: Nibbles, dtype: torch.dtype) -> Tensor
     return q.new_empty((*rows, columns), dtype=dtype)
 
 
-@torch.library.custom_op("fusium::sdpa", mutates_args=())
-def sdpa(
+def _sdpa(
     names: str,
     tensors: list[Tensor],
     numbers: list[int],
@@ -68,6 +70,10 @@ def sdpa(
     if counted:
         SERVED["sdpa", engine] += 1
     return results
+
+
+sdpa = torch.library.custom_op("fusium::sdpa", _sdpa, mutates_args=())
+call_directly(torch.ops.fusium.sdpa.default, _sdpa)
 
 
 @sdpa.register_fake

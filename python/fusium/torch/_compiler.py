@@ -12,6 +12,7 @@ from torch.fx import Graph
 
 # Code from Inductor's cache calls these operators without the pass having run.
 import fusium.torch._layer_operators  # noqa: F401
+from fusium.torch._direct_calls import tell_inductor
 
 
 class _Pass(CustomGraphPass):
@@ -29,6 +30,7 @@ class _Pass(CustomGraphPass):
         for earlier in self._earlier_passes():
             earlier(graph)
         if not config.cpp_wrapper:  # That code is to run without Python.
+            tell_inductor()
             Fusion(graph, self.ops, self.devices).run()
 
     def uuid(self) -> Any:

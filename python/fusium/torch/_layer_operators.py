@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusium._native import Layout
+from fusium.torch._direct_calls import call_directly
 from fusium.torch._layers import BIAS, WEIGHT, run_gradient, run_layer, stand_in
 from fusium.torch._operators import _weighted_result
 
@@ -47,7 +48,9 @@ def _define(name: str, parameters: str, kernel: Any, result: Any) -> Any:
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fusium::{name}", result)
-    return getattr(torch.ops.fusium, name).default
+    operator = getattr(torch.ops.fusium, name).default
+    call_directly(operator, kernel)
+    return operator
 
 
 _LIBRARY = torch.library.Library("fusium", "IMPL")
