@@ -82,7 +82,9 @@ Stream Gpu::Aside::stream() const {
 void* Gpu::allocate(std::size_t bytes) {
   const Scope scope(*this);
   CUdeviceptr data = 0;
-  check(driver().cuMemAlloc(&data, bytes), fmt::format("allocate {} bytes on cuda:{}", bytes, index_));
+  // compute-sanitizer takes a copy of a tensor's last few bytes by cp.async for one of all 16.
+  check(driver().cuMemAlloc(&data, greater(bytes, round_up(bytes, 16))),
+        fmt::format("allocate {} bytes on cuda:{}", bytes, index_));
   return reinterpret_cast<void*>(data);  // NOLINT(performance-no-int-to-ptr)
 }
 
