@@ -77,6 +77,16 @@ def _parser() -> argparse.ArgumentParser:
     models.add_argument("--profile", action="store_true", help="list each side's ten longest kernels")
     models.add_argument("--check", action="store_true", help="only check the results, which also fills the caches")
 
+    text = (
+        "Prints a Markdown table of Fusium's errors beside PyTorch's, for each operation and type, on random data and "
+        "on the activations of GPT-2 and ResNet-50, which it downloads."
+    )
+    accuracy = _add(commands, "bench-accuracy", _commands.bench_accuracy, "measure errors beside PyTorch's", text)
+    devices = "cpu, cuda or cuda:N; several give more columns (default: the first GPU if there is one)"
+    accuracy.add_argument("--device", nargs="+", default=[None], dest="devices", metavar="DEVICE", help=devices)
+    accuracy.add_argument("--save", type=Path, metavar="FILE", help="write the activations to FILE")
+    accuracy.add_argument("--load", type=Path, metavar="FILE", help="read them from FILE, and download nothing")
+
     cache = commands.add_parser("cache", help="manage the kernel cache", description=_CACHE)
     text = f"Deletes the compiled kernels, and no other file. They are compiled again when they are needed. {_CACHE}"
     actions = cache.add_subparsers(required=True, metavar="ACTION")

@@ -107,6 +107,17 @@ def bench_models(
         raise Error(f"bench-models needs {error.name}; install fusium[bench,models]", "unsupported") from error
 
 
+def bench_accuracy(devices: Sequence[str | None], save: Path | None, load: Path | None) -> int:
+    """Prints Fusium's errors beside PyTorch's."""
+    try:
+        from fusium.bench._accuracy import run_accuracy  # noqa: PLC0415 (it needs the optional packages)
+
+        run_accuracy(devices, save, load)
+    except ModuleNotFoundError as error:
+        raise Error(f"bench-accuracy needs {error.name}; install fusium[bench,models]", "unsupported") from error
+    return 0
+
+
 def _launches(case: Case, gpu: Gpu) -> Iterator[Launch]:
     baseline = case.baseline()
     for graph in [*graphs_of(case).values(), *(graphs_of(baseline).values() if baseline else ())]:

@@ -120,3 +120,44 @@ def test_a_whole_model_is_checked_timed_and_profiled(tmp_path, capsys, monkeypat
     monkeypatch.setattr(fusium.torch._convolution, "run_layer", lambda *_: torch.ones(2, 8, 6))
     assert main([*words, "--check"]) == 1
     assert capsys.readouterr().out.count("WRONG") == 2
+
+
+def errors_in(table):
+    """Returns Fusium's and PyTorch's error in each cell, by operation and type."""
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[4:]]
+    return {(row[0], row[1]): [tuple(map(float, cell.split(" / "))) for cell in row[2:]] for row in rows}
+
+
+def assert_errors_are_those_of_rounding(table):
+    ranges = {"f32": (1e-9, 3e-6), "f16": (1e-4, 2e-3), "bf16": (1e-3, 1.6e-2)}
+    errors = errors_in(table)
+    assert len(errors) == 18
+    for (_, dtype), (random, pretrained) in errors.items():
+        assert all(ranges[dtype][0] < error < ranges[dtype][1] for error in (*random, *pretrained))
+    assert {engine for _, engine in fusium.torch.stats().served} == {"simd"}
+
+
+def test_accuracy_is_measured_beside_pytorchs(tmp_path, capsys, monkeypatch):
+    shapes = {
+        "attention": [(1, 2, 20, 16)] * 4,
+        "linear": [(9, 24), (32, 24), (32,), (9, 32)],
+        "convolution": [(1, 4, 6, 6), (8, 4, 3, 3), (1, 8, 6, 6)],
+    }
+    torch.save({name: list(map(torch.randn, sizes)) for name, sizes in shapes.items()}, tmp_path / "small.pt")
+    words = ["bench-accuracy", "--device", "cpu", "--load"]
+    assert main([*words, str(tmp_path / "small.pt"), "--save", str(tmp_path / "again.pt")]) == 0
+    assert_errors_are_those_of_rounding(capsys.readouterr().out)
+
+    monkeypatch.setattr(fusium.torch._convolution, "run_layer", lambda *_: torch.zeros(1, 8, 6, 6))
+    assert main([*words, str(tmp_path / "again.pt")]) == 0
+    for ours, stock in errors_in(capsys.readouterr().out)["convolution", "f32"]:
+        assert (ours, stock < 3e-6) == (1, True)
+
+    assert main([*words, __file__]) == 2
+    assert "holds no activations" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_accuracy_on_pretrained_models(capsys):
+    assert main(["bench-accuracy", "--device", "cpu"]) == 0
+    assert_errors_are_those_of_rounding(capsys.readouterr().out)

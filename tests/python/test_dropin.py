@@ -132,6 +132,10 @@ def test_transforms_and_nested_tensors_still_work():
     with fusium.torch.enabled():
         results = [call() for call in calls]
     torch.testing.assert_close(results, [call() for call in calls])
+    for call, reason in ((calls[0], "it is under vmap"), (calls[3], "it has a nested tensor")):
+        assert fusium.torch.stats().handed_back[f"scaled_dot_product_attention: {reason}"] == 1
+        with fusium.torch.enabled(strict=True), pytest.raises(fusium.Error, match=reason):
+            call()
 
 
 @pytest.mark.parametrize(

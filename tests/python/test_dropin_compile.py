@@ -59,6 +59,7 @@ ACTIVATIONS = [
     lambda y: 0.5 * y * (1.0 + torch.tanh(0.7978845608028654 * (y + 0.044715 * torch.pow(y, 3.0)))),
     lambda y: functional.leaky_relu(y, 0.3),
     lambda y: functional.elu(y, 0.7),
+    functional.elu,
     lambda y: y * torch.sigmoid(y),
     lambda y: (y / 4 - 1).relu() ** 2,
 ]

@@ -258,7 +258,7 @@ def test_nested_tensors_are_handed_back(mode):
     with mode():
         assert_like_stock(call, strict=False)
     reasons = [reason.split(":")[0] for reason in fusium.torch.stats().handed_back if "nested" in reason]
-    assert reasons == ["linear", "_native_multi_head_attention"]
+    assert reasons == ["linear", "scaled_dot_product_attention", "_native_multi_head_attention"]
 
 
 def at_an_odd_address(tensor):

@@ -17,6 +17,7 @@ import fusium.torch
 from fusium._errors import Error
 from fusium.bench._model_zoo import MODELS
 from fusium.bench._runner import choose_device
+from fusium.bench._workloads import relative_error
 
 MODES = "eager", "compiled", "train"
 _ROUNDS = 3
@@ -106,7 +107,7 @@ def _measure(name: str, mode: str, device: torch.device, timed: bool, profiled: 
         for label, side in sides.items():
             with fusium.torch.enabled(strict=True, force=True) if label == "fusium" else contextlib.nullcontext():
                 if turn == 0:
-                    side.error = float((_flat(step()) - exact).norm() / exact.norm())
+                    side.error = relative_error(_flat(step()), exact)
                 for _ in range(_ROUNDS // turns if timed else 0):
                     side.milliseconds += _times(step, device, _ROUND_SECONDS)
                 if profiled and turn == turns - 1:

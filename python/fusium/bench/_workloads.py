@@ -29,7 +29,11 @@ class Benchmark(Protocol):
         """Returns the relative error of a sample of the output, and the most that the accuracy rule allows."""
 
 
+def relative_error(output: torch.Tensor, exact: torch.Tensor) -> float:
+    """Is in the L2 norm."""
+    return float((output.double() - exact).norm() / exact.norm())
+
+
 def error_and_limit(output: torch.Tensor, plain: torch.Tensor, exact: torch.Tensor) -> tuple[float, float]:
     """Applies the accuracy rule, given the plain formula's result in the case's type and in f64."""
-    error, plain_error = (float((x.double() - exact).norm() / exact.norm()) for x in (output, plain))
-    return error, max(2 * plain_error, 3e-6)
+    return relative_error(output, exact), max(2 * relative_error(plain, exact), 3e-6)

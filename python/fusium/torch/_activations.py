@@ -25,6 +25,9 @@ _FORMULAS: list[tuple[str, Callable[[Tensor], Tensor]]] = [
     ("elu", lambda x: functional.elu(x, _A)),
     ("hardtanh", lambda x: functional.hardtanh(x, _A, _B)),
     ("gelu_tanh", lambda x: functional.gelu(x, approximate="tanh")),
+    # As they arrive where Inductor has dropped the multiplications by one.
+    ("elu", lambda x: torch.where(x > 0, x, x.expm1() * _A)),
+    ("elu", lambda x: torch.where(x > 0, x, x.expm1())),
     # As models spell them out.
     ("gelu_tanh", lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))),
     ("silu", lambda x: x * x.sigmoid()),

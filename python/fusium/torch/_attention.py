@@ -14,7 +14,7 @@ from fusium._errors import Error
 from fusium.torch import _attention_gradients, _attention_operators
 from fusium.torch._attention_operators import flattened
 from fusium.torch._host import TORCH
-from fusium.torch._routes import Route
+from fusium.torch._routes import DECOMPOSED, DENSE, NESTED, Route
 from fusium.torch._stats import SERVED
 from fusium.torch._tensors import seed_tensor, wants_gradient
 
@@ -141,4 +141,4 @@ def _trace(*args: Any, **kwargs: Any) -> Tensor:
     return o
 
 
-ROUTE = Route(torch.ops.aten.scaled_dot_product_attention.default, _serve, _serve, _trace)
+ROUTE = Route(torch.ops.aten.scaled_dot_product_attention.default, _serve, _serve, _trace, DENSE + NESTED + DECOMPOSED)

@@ -17,6 +17,8 @@ from fusium.torch._stats import count_hand_back
 Kernel = Callable[..., Any]
 DENSE = "CPU", "CUDA"
 NESTED = "NestedTensorCPU", "NestedTensorCUDA"
+DECOMPOSED = "AutogradNestedTensor", "FuncTorchVmapMode"
+"""Where PyTorch takes a composite operator apart, whatever the device, before the other keys are reached."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,13 @@ class Route:
     def kernels(self, backend: str, strict: bool) -> dict[str, Kernel]:
         """Returns what to register for "CPU" or "CUDA", by dispatch key. They take the dispatch keys first."""
         kernels = {backend: self._or_stock(self.serve, backend, strict)}
-        for key, serve in ((f"Mkldnn{backend}", self.serve), (f"NestedTensor{backend}", self._refuse_nested)):
+        others = {
+            f"Mkldnn{backend}": self.serve,
+            f"NestedTensor{backend}": self._refuse_nested,
+            "AutogradNestedTensor": self._refuse_nested,
+            "FuncTorchVmapMode": self._refuse_vmap,
+        }
+        for key, serve in others.items():
             if key in self.stock:
                 kernels[key] = self._or_stock(serve, key, strict)
         if self.follow is not None:
@@ -45,6 +53,9 @@ class Route:
 
     def _refuse_nested(self, *_args: Any, **_kwargs: Any) -> None:
         raise Error(f"{self.operator._opname}: it has a nested tensor", "unsupported")
+
+    def _refuse_vmap(self, *_args: Any, **_kwargs: Any) -> None:
+        raise Error(f"{self.operator._opname}: it is under vmap", "unsupported")
 
     def _stock_kernel(self, name: str) -> Kernel:
         key = torch._C._dispatch_key_parse(name)
