@@ -143,12 +143,13 @@ def test_accuracy_is_measured_beside_pytorchs(tmp_path, capsys, monkeypatch):
         "linear": [(9, 24), (32, 24), (32,), (9, 32)],
         "convolution": [(1, 4, 6, 6), (8, 4, 3, 3), (1, 8, 6, 6)],
     }
-    torch.save({name: list(map(torch.randn, sizes)) for name, sizes in shapes.items()}, tmp_path / "small.pt")
+    activations = {name: [torch.rand(size) - 0.5 for size in sizes] for name, sizes in shapes.items()}
+    torch.save(activations, tmp_path / "small.pt")
     words = ["bench-accuracy", "--device", "cpu", "--load"]
     assert main([*words, str(tmp_path / "small.pt"), "--save", str(tmp_path / "again.pt")]) == 0
     assert_errors_are_those_of_rounding(capsys.readouterr().out)
 
-    monkeypatch.setattr(fusium.torch._convolution, "run_layer", lambda *_: torch.zeros(1, 8, 6, 6))
+    monkeypatch.setattr(fusium.torch._convolution, "run_layer", lambda x, *_: x.new_zeros(1, 8, 6, 6))
     assert main([*words, str(tmp_path / "again.pt")]) == 0
     for ours, stock in errors_in(capsys.readouterr().out)["convolution", "f32"]:
         assert (ours, stock < 3e-6) == (1, True)

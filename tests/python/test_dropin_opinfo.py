@@ -14,7 +14,7 @@ import fusium.torch
 pytestmark = [pytest.mark.usefixtures("exact_f32"), pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
 CONV, LINEAR = {"conv", "conv_backward"}, {"linear", "linear_backward"}
-# How many samples there are, and what must be served for each.
+# How many samples PyTorch 2.11 has, and what must be served for each.
 SUITES = {
     "scaled_dot_product_attention": (25, {"sdpa"}),
     "multi_head_attention_forward": (192, {"sdpa", *LINEAR}),
@@ -53,12 +53,12 @@ def samples_of(name, dtype):
     return tree_map_only(torch.Tensor, lambda tensor: tensor / 8, calls) if "attention" in name else calls
 
 
-def attention_with_fusiums_mask(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False):
+def attention_with_fusiums_mask(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     """Is PyTorch's, but drops the weights that Fusium would. An identity matrix for V shows the weights."""
     if not dropout_p:
-        return STOCK_ATTENTION(q, k, v, attn_mask, 0.0, is_causal)
+        return STOCK_ATTENTION(q, k, v, attn_mask, 0.0, is_causal, **options)
     identity = torch.eye(k.shape[-2], device=q.device)
-    weights = STOCK_ATTENTION(q, k, identity.to(q.dtype), attn_mask, 0.0, is_causal)
+    weights = STOCK_ATTENTION(q, k, identity.to(q.dtype), attn_mask, 0.0, is_causal, **options)
     kept = fusium.sdpa(identity.new_zeros(weights.shape), identity, identity, dropout=dropout_p) != 0
     return weights * kept / (1 - dropout_p) @ v
 
@@ -84,8 +84,9 @@ def layout(tensor):
     ids=str,
 )
 def test_results_and_gradients(name, dtype, part, device, monkeypatch):
-    count, operations = SUITES[name]
-    assert len(samples_of(name, dtype)) == count
+    least, operations = SUITES[name]
+    count = len(samples_of(name, dtype))
+    assert count >= least
     first = count * part // PARTS
     samples = samples_of(name, dtype)[first : count * (part + 1) // PARTS]
 

@@ -11,6 +11,7 @@ import torch
 
 from fusium._errors import Error
 from fusium.torch import _attention, _attention_overrideable, _convolution, _linear, _mkldnn, _multi_head
+from fusium.torch._routes import DECOMPOSED
 
 _BACKENDS = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
 _ROUTES = {
@@ -74,12 +75,15 @@ def _install(choice: _Choice) -> None:
     }
     _state.undo.enter_context(compiling_for(choice.ops, choice.backends, [route.operator for route in routes]))
     libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "mkldnn")}
-    for library in libraries.values():
+    # It goes last. PyTorch would not restore AutogradNestedTensor while a kernel for nested tensors is still there.
+    outer = torch.library.Library("aten", "IMPL")
+    for library in (outer, *libraries.values()):
         _state.undo.callback(library._destroy)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for (operator, key), kernel in kernels.items():
-            libraries[operator.namespace].impl(operator, kernel, key, with_keyset=True, allow_override=True)
+            library = outer if key in DECOMPOSED else libraries[operator.namespace]
+            library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
 def enable(ops: Iterable[str] | None = None, *, strict: bool = False, force: bool = False) -> None:
