@@ -1,4 +1,4 @@
-// Random trials of every operation against the reference. docs/architecture.md says how to run more of them.
+// Random trials of every operation against the reference. docs/testing.md says how to run more of them.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 

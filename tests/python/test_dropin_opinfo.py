@@ -58,7 +58,9 @@ def attention_with_fusiums_mask(q, k, v, attn_mask=None, dropout_p=0.0, is_causa
     if not dropout_p:
         return STOCK_ATTENTION(q, k, v, attn_mask, 0.0, is_causal, **options)
     identity = torch.eye(k.shape[-2], device=q.device)
-    weights = STOCK_ATTENTION(q, k, identity.to(q.dtype), attn_mask, 0.0, is_causal, **options)
+    weights = STOCK_ATTENTION(
+        q, k, identity.to(q.dtype).expand(*k.shape[:-1], -1), attn_mask, 0.0, is_causal, **options
+    )
     kept = fusium.sdpa(identity.new_zeros(weights.shape), identity, identity, dropout=dropout_p) != 0
     return weights * kept / (1 - dropout_p) @ v
 
