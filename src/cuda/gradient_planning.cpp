@@ -105,14 +105,18 @@ void GradientFrame::finish(const ConvProblem& p, const ConvForm& form, Program& 
                     .weight = nullptr,
                     .strides = {}};
   std::ranges::copy(p.weight.strides, params.strides);
-  program.add({.name = "gradient_join", .type = fmt::format("GradientJoin<{}>", to_string(p.weight.dtype))},
-              {.blocks = static_cast<int>(ceil_div(params.count, kJoinThreads)), .threads = kJoinThreads},
-              [params, offset = *sums_offset_](const Arguments& arguments) {
-                JoinParams bound = params;
-                bound.sums = arguments.workspace + offset;
-                bound.weight = arguments.operands[ConvProblem::kWeight];
-                return bound;
-              });
+  // Finding an element's place costs more than adding it up, unless there are too few to fill the GPU.
+  const bool plain = form.merged == 1 && form.channels == p.in_channels() && target_type_ == DType::f32;
+  const int channels = plain && form.channels % 4 == 0 && params.count >= 1 << 19 ? 4 : 1;
+  program.add(
+      {.name = "gradient_join", .type = fmt::format("GradientJoin<{}, {}>", to_string(p.weight.dtype), channels)},
+      {.blocks = static_cast<int>(ceil_div(params.count / channels, kJoinThreads)), .threads = kJoinThreads},
+      [params, offset = *sums_offset_](const Arguments& arguments) {
+        JoinParams bound = params;
+        bound.sums = arguments.workspace + offset;
+        bound.weight = arguments.operands[ConvProblem::kWeight];
+        return bound;
+      });
 }
 
 }  // namespace fusium::cuda

@@ -230,3 +230,12 @@ def test_forward_mode_is_refused():
 def test_bad_arguments_are_named_under_autograd_too(weight, post, message):
     with pytest.raises(fusium.Error, match=message):
         fusium.linear(torch.ones(2, 3, requires_grad=True), weight, post=post)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "outputs"), [(16384, 768), (512, 4096)])  # The sum is split, and is not.
+def test_a_large_weights_gradient(rows, outputs):
+    x, dy = (torch.randn(rows, size, device="cuda").half() for size in (1024, outputs))
+    weight = torch.randn(outputs, 1024, device="cuda").half().requires_grad_()
+    (gradient,) = torch.autograd.grad(fusium.linear(x, weight), weight, dy)
+    assert relative_error(gradient, dy.double().T @ x.double()) < 2**-11
