@@ -59,7 +59,7 @@ std::optional<SdpaGradientValues> differentiate(const SdpaCase& c, SdpaInputs& i
   HostBindings written;
   for (const auto& [letter, tensor] : backward.gradients)
     written.emplace_back(tensor, &gradients.emplace(letter, tensor.desc()).first->second);
-  if (!run(backward.graph, target, read, written, Bits::repeat)) return std::nullopt;
+  if (!run(backward.graph, target, read, written)) return std::nullopt;
 
   SdpaGradientValues values;
   for (const auto& [letter, host] : gradients) values[letter] = host.values();

@@ -160,7 +160,6 @@ void backward(Draw& draw, SdpaCase c, bool of_mask) {
   trial.noise *= 2;
   // With one key, or a mask that is the same for all keys, a gradient is a sum over the rows of terms that cancel.
   trial.least_scale = std::max(std::sqrt(static_cast<double>(c.q_len * c.heads) / 16), 1.0);
-  trial.bits_on_gpu = c.options.deterministic ? Bits::repeat : Bits::may_vary;
   trial.plain_formula = [c, wanted] {
     SdpaGradientValues plain = plain_gradients(c, make_inputs(c));
     Results results;

@@ -43,7 +43,7 @@ void for_each_gpu_target(const std::function<void(const Target&)>& body) {
   }
 }
 
-bool run(const Graph& graph, const Target& target, const HostBindings& inputs, const HostBindings& outputs, Bits bits) {
+bool run(const Graph& graph, const Target& target, const HostBindings& inputs, const HostBindings& outputs) {
   for (const EngineAnswer& answer : graph.explain(target.device, {.engine = target.engine})) {
     if (answer.engine == target.engine && !answer.accepted) return false;
   }
@@ -71,7 +71,6 @@ bool run(const Graph& graph, const Target& target, const HostBindings& inputs, c
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const auto& [tensor, host] = outputs[i];
-    if (bits == Bits::may_vary && target.engine != "reference") results[i] = download(buffers[i]);
     EXPECT_TRUE(target.engine == "reference" || download(buffers[i]) == results[i])
         << tensor.name() << " differs between runs";
     host->storage() = results[i];

@@ -32,13 +32,9 @@ Buffer upload(const Device& device, const HostTensor& tensor);
 
 using HostBindings = std::vector<std::pair<Tensor, HostTensor*>>;
 
-/// Whether two runs must agree exactly. If not, the second one's results count.
-enum class Bits : u8 { repeat, may_vary };
-
 /// Builds the graph and runs it twice on copies of the tensors, with a workspace full of NaN and then a used one.
 /// Checks that both runs give the same bits and that nothing else is written. Returns false if the engine refuses.
-bool run(const Graph& graph, const Target& target, const HostBindings& inputs, const HostBindings& outputs,
-         Bits bits = Bits::repeat);
+bool run(const Graph& graph, const Target& target, const HostBindings& inputs, const HostBindings& outputs);
 
 /// Whether `call` throws an Error with this code, whose message has all these parts.
 testing::AssertionResult throws(const std::function<void()>& call, ErrorCode code,

@@ -51,7 +51,7 @@ Results Trial::run_on(const Target& target) {
   for (auto& [tensor, host] : inputs) in.emplace_back(tensor, &host);
   for (auto& [tensor, host] : results) out.emplace_back(tensor, &host);
   Results values;
-  if (!run(graph, target, in, out, target.device.kind() == DeviceKind::cpu ? Bits::repeat : bits_on_gpu)) return values;
+  if (!run(graph, target, in, out)) return values;
   for (const auto& [tensor, host] : results) values.push_back(host.values());
   return values;
 }

@@ -34,7 +34,6 @@ struct Trial {
   std::deque<std::pair<Tensor, HostTensor>> inputs;
   std::deque<std::pair<Tensor, HostTensor>> written;
   std::string notes;
-  Bits bits_on_gpu = Bits::repeat;
 
   /// How far an element may be off before it is rounded, relative to the largest of its tensor or to `least_scale`.
   /// Zero asks for the reference's bits.
