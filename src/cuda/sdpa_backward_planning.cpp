@@ -147,6 +147,7 @@ std::optional<BackwardFrame::MaskGradient> BackwardFrame::mask_gradient(int rows
   params.splits = greater(lesser(3 * blocks / tiles, params.all_repeats / 4), 1);
   params.split_repeats = ceil_div(params.all_repeats, params.splits);
   result.frame_ = std::make_shared<BackwardFrame>(*this);
+  result.layout_ = *problem_.d_mask;
   result.keys_ = keys;
   if (params.splits == 1) return result;
   const auto size = [&](int i, int whole) { return strides[i] != 0 ? whole : 1; };
@@ -171,19 +172,18 @@ SdpaMaskGradientParams BackwardFrame::MaskGradient::bind(const Arguments& argume
 void BackwardFrame::MaskGradient::finish(Program& program) const {
   if (params_.splits == 1) return;
   const auto count = static_cast<int>(part_.elements());
-  program.add(
-      {.name = "sdpa_mask_join", .type = fmt::format("SdpaMaskJoin<{}>", to_string(frame_->problem_.d_mask->dtype))},
-      {.blocks = ceil_div(count, SdpaMaskJoinParams::kThreads), .threads = SdpaMaskJoinParams::kThreads},
-      [*this, count](const Arguments& arguments) {
-        return SdpaMaskJoinParams{
-            .parts = reinterpret_cast<const float*>(arguments.workspace + parts_offset_),
-            .splits = params_.splits,
-            .count = count,
-            .heads = static_cast<int>(part_.shape[1]),
-            .rows = static_cast<int>(part_.shape[2]),
-            .columns = static_cast<int>(part_.shape[3]),
-            .d_mask = output_of(frame_->problem_.d_mask, arguments.operands[Backward::kDMask], 1)};
-      });
+  program.add({.name = "sdpa_mask_join", .type = fmt::format("SdpaMaskJoin<{}>", to_string(layout_.dtype))},
+              {.blocks = ceil_div(count, SdpaMaskJoinParams::kThreads), .threads = SdpaMaskJoinParams::kThreads},
+              [*this, count](const Arguments& arguments) {
+                return SdpaMaskJoinParams{
+                    .parts = reinterpret_cast<const float*>(arguments.workspace + parts_offset_),
+                    .splits = params_.splits,
+                    .count = count,
+                    .heads = static_cast<int>(part_.shape[1]),
+                    .rows = static_cast<int>(part_.shape[2]),
+                    .columns = static_cast<int>(part_.shape[3]),
+                    .d_mask = output_of(frame_->problem_.d_mask, arguments.operands[Backward::kDMask], 1)};
+              });
 }
 
 void BackwardFrame::add_mask_gradient_sm80(const GpuInfo& gpu, Program& program) const {

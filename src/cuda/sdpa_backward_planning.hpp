@@ -52,7 +52,7 @@ class BackwardFrame {
    public:
     [[nodiscard]] int blocks() const { return params_.tiles.value * params_.splits; }
     /// What that launch stores.
-    [[nodiscard]] DType type() const { return params_.splits > 1 ? DType::f32 : frame_->problem_.d_mask->dtype; }
+    [[nodiscard]] DType type() const { return params_.splits > 1 ? DType::f32 : layout_.dtype; }
     /// What the end of a block needs.
     [[nodiscard]] int shared_bytes() const { return params_.rows.rows * (keys_ + 1) * 4; }
     [[nodiscard]] SdpaMaskGradientParams bind(const Arguments& arguments) const;
@@ -63,6 +63,7 @@ class BackwardFrame {
     friend BackwardFrame;
     std::shared_ptr<const BackwardFrame> frame_;
     SdpaMaskGradientParams params_{};
+    SideLayout layout_;
     int keys_ = 0;
     TensorDesc part_;  ///< A split's.
     std::size_t parts_offset_ = 0;

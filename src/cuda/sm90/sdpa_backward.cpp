@@ -201,7 +201,7 @@ Program plan(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
     const std::size_t sums =
         program.reserve(passes_sums ? frame.query_tiles() * c.panels(c.head_dim) * Config::kSumBytes : 0);
     std::optional<HeadMapShape> mask;
-    if (c.mask_tiles)
+    if (f.mask && c.mask_tiles)
       mask = rows_map(f.dtype, f.mask->strides, {0, f.kv_len}, {f.batch, f.heads, f.q_len}, Config::kRows);
     program.add(source_of(c, c.planes > 1 ? DType::bf16 : f.dtype),
                 {.blocks = lesser(side->pieces(), gpu.multiprocessors),
