@@ -52,6 +52,8 @@ def read_cases(path: Path, patterns: Sequence[str] | None) -> list[Case]:
             cases.append(Case(fields["name"], fields.get("family", "other"), fields))
         except (ValueError, KeyError, TypeError) as error:
             raise Error(f"{path}, line {number}: expected a JSON object with a name ({error})") from error
+        if not all(isinstance(word, str) for word in (cases[-1].name, cases[-1].family)):
+            raise Error(f"{path}, line {number}: expected strings as the name and the family")
     chosen = [c for c in cases if not patterns or any(fnmatchcase(n, p) for p in patterns for n in (c.name, c.family))]
     if not chosen:
         raise Error(f"{path} has no case" + (f" that matches {' or '.join(patterns)}" if patterns else ""))

@@ -84,6 +84,7 @@ def test_a_wrong_result_gets_no_time(monkeypatch, capsys):
     ("text", "flags", "message"),
     [
         ("\n{", [], "line 2"),
+        ('{"name": 3}', ["--only", "a"], "line 1: expected strings"),
         ('{"name": "a"}', [], "case 'a' has no field 'op'"),
         ('{"name": "a"}', ["--only", "b*"], "no case that matches b*"),
         ('{"name": "a"}', ["--device", "tpu"], "no device 'tpu'"),

@@ -1,7 +1,10 @@
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from dropin import assert_like_stock, with_gradients
 from formulas import assert_accurate, attention
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -167,6 +170,61 @@ def test_enabling_nests_and_disabling_restores():
     fusium.torch.disable()
     sdpa(*inputs)
     assert served() == 1
+
+
+def test_blocks_may_end_out_of_order_as_those_of_threads_do():
+    first, second = contextlib.ExitStack(), contextlib.ExitStack()
+    for block in (first, second):
+        block.enter_context(fusium.torch.enabled())
+    for block in (first, second):
+        block.close()
+        sdpa(*qkv())
+        assert served() == 1
+
+
+def test_another_thread_may_compute_while_it_is_switched():
+    x, done = torch.ones(8, 8), threading.Event()
+
+    def work():
+        while not done.is_set():
+            assert torch.nn.functional.linear(x, x).sum() == 512
+
+    with ThreadPoolExecutor(1) as pool:
+        worker = pool.submit(work)
+        try:
+            for _ in range(30):
+                with fusium.torch.enabled():
+                    done.wait(0.001)
+        finally:
+            done.set()
+        worker.result()
+
+
+@pytest.mark.parametrize("mode", ["inference", "training", "compiled"])
+def test_the_output_is_contiguous_where_the_math_backends_is(mode):
+    q = torch.randn(2, 5, 4, 8, requires_grad=mode == "training").transpose(1, 2)
+
+    def call():
+        return sdpa(q[0], q[0], q[0]), sdpa(q, q[:, :1], q[:, :1]), sdpa(q, q, q[..., :4]), sdpa(q, q, q)
+
+    assert_like_stock(torch.compile(call, backend="aot_eager") if mode == "compiled" else call)
+    assert served() == 4
+
+
+@pytest.mark.parametrize("made_under", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 1, 5, 8), torch.bool), ((2, 5, 8), torch.float32)], ids=str)
+def test_a_mask_that_pytorch_does_not_keep_may_change_before_the_backward_pass(made_under, shape, dtype):
+    q = torch.randn(shape, requires_grad=True)
+
+    def call():
+        with made_under():
+            mask = torch.ones(5, 5, dtype=dtype).tril()
+        o = sdpa(q, q, q, mask.expand(*shape[:-1], 5))
+        with made_under():
+            mask.fill_(1)
+        return with_gradients(o, q)
+
+    assert_like_stock(call, strides=False)
 
 
 def test_an_unknown_operation_is_refused():

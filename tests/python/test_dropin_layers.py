@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import weakref
 
 import pytest
 import torch
@@ -181,6 +182,8 @@ def exported(model, x):
         lambda model, x: functional.linear(x[0, 0].to_sparse(), model[2].weight),
         lambda model, x: functional.linear(x[0, 0], model[2].weight, x[0, 0, :, :1]),
         lambda model, x: functional.linear(x.long(), x[0, 0].long()),
+        lambda model, x: torch.addmm(x[0, 0], x[0, 1] / 0, x[0, 2], alpha=0),
+        lambda model, x: torch.autograd.grad(model[2](x[0, 0]), model[2].weight, torch.eye(8, 16).to_sparse()),
     ],
 )
 def test_what_works_in_stock_pytorch_still_does(call):
@@ -310,6 +313,38 @@ def test_freezing_packs_once_and_follows_counted_changes(device):
     model = None
     gc.collect()
     assert not _frozen.FROZEN
+
+
+def test_weights_whose_changes_are_not_counted_are_not_frozen(caplog):
+    with torch.inference_mode():
+        model, x = small_network()
+        fusium.torch.freeze(model)
+        assert_like_stock(lambda: model(x))
+        model.load_state_dict(small_network()[0].state_dict())
+        assert_like_stock(lambda: model(x))
+    assert "2 weight(s) are not frozen" in caplog.text
+
+
+def test_frozen_weights_that_are_tied_by_their_data_follow_each_other():
+    (model, x), other = small_network(), nn.Conv2d(8, 8, 3)
+    other.weight.data = model[0].weight.data
+    fusium.torch.freeze(nn.ModuleList([model, other]))
+    for weight in (model[0].weight, other.weight, other.weight):
+        assert_like_stock(lambda: model(x))
+        weight.neg_()
+
+
+def test_a_frozen_weight_that_moves_leaves_nothing_behind():
+    model, x = small_network()
+    fusium.torch.freeze(model)
+    assert_like_stock(lambda: model(x))
+    old = model[0].weight.detach()
+    frozen = weakref.ref(_frozen.FROZEN[old.data_ptr()])
+    model.double()
+    old.data.neg_()  # As if another tensor had taken the address.
+    assert_like_stock(lambda: torch.conv2d(x, old, model[0].bias.float(), padding=1))
+    fusium.torch.freeze(model)
+    assert frozen() is None
 
 
 def test_only_the_chosen_operations_are_taken_and_all_are_restored():

@@ -248,6 +248,13 @@ def test_a_quantized_cache_names_what_it_cannot_do():
         ours(torch.ones(1, 4).long(), **{CACHE: QuantizedCache(ours.config)})
 
 
+@pytest.mark.parametrize(("kind", "use"), [("bloom", "reshape"), ("diffllama", "chunk")])
+def test_a_model_that_computes_with_a_quantized_cache_is_told_so(kind, use):
+    model = models(kind, "cpu")[0]
+    with pytest.raises(fusium.Error, match=rf"computes with its cached keys or values \({use}\)"):
+        model.generate(**padded("cpu", "left"), **GREEDY, **{CACHE: QuantizedCache(model.config)})
+
+
 @pytest.mark.slow
 def test_a_pretrained_model_keeps_its_perplexity_with_an_8_bit_cache(capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quantized_cache.py"))

@@ -20,6 +20,7 @@ from fusium.torch._tensors import seed_tensor, wants_gradient
 
 _MASK_COLUMNS = 256
 _MAX_HEAD = 576
+_MATH = SDPBackend.MATH.value
 
 
 def _backend_is_chosen() -> bool:
@@ -66,17 +67,40 @@ def _with_heads(tensor: Tensor, heads: torch.Size) -> Tensor:
     return tensor.repeat_interleave(heads[0] // tensor.shape[-3], -3)
 
 
+def _stock_is_math(arrays: Arrays, settings: Settings, enable_gqa: bool) -> bool:
+    """Says whether PyTorch would take its math backend, whose output is contiguous and which keeps no mask."""
+    call = arrays["q"], arrays["k"], arrays["v"], arrays.get("mask"), settings[-1], bool(settings[0])
+    return torch._fused_sdp_choice(*call, enable_gqa=enable_gqa) == _MATH
+
+
+def _traced_stock_is_math(arrays: Arrays, settings: Settings, enable_gqa: bool) -> bool:
+    """Knows the usual reasons. PyTorch cannot be asked about the tensors that it traces with."""
+    q, k, v = arrays["q"], arrays["k"], arrays["v"]
+    shared = 1 if enable_gqa else 2
+    if any(x.dim() != 4 or x.stride(-1) != 1 or x.shape[:shared] != q.shape[:shared] for x in (q, k, v)):
+        return True
+    trains_mask = "mask" in arrays and arrays["mask"].requires_grad
+    return bool(q.is_cpu and (settings[-1] != 0 or q.shape[-1] != v.shape[-1] or trains_mask))
+
+
+def _compact_copy(mask: Tensor) -> Tensor:
+    """Copies only once what the mask repeats by a stride of zero."""
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())].clone().expand_as(mask)
+
+
 def _run(arrays: Arrays, settings: Settings, enable_gqa: bool) -> Tensor:
     o: Tensor
     if wants_gradient(*arrays.values()):
+        # The backward pass reads the mask and the output. Where PyTorch's does not, callers may overwrite theirs.
+        math, mask = _stock_is_math(arrays, settings, enable_gqa), arrays.get("mask")
+        if mask is not None and (mask.dtype == torch.bool or (math and not mask.requires_grad)):
+            arrays = arrays | {"mask": _compact_copy(mask)}
         o, _, engine = _attention_gradients.attend(arrays, settings, _formula)
-        # The backward pass reads the output. PyTorch's math backend does not, so its callers may overwrite theirs.
-        causal, *_, dropout = settings
-        call = arrays["q"], arrays["k"], arrays["v"], arrays.get("mask"), dropout, bool(causal)
-        overwritable = torch._fused_sdp_choice(*call, enable_gqa=enable_gqa) == SDPBackend.MATH.value
-        o = o.clone() if overwritable else o
+        o = o.clone(memory_format=torch.contiguous_format) if math else o
     else:
         o, engine = _native.sdpa(TORCH, arrays, {}, settings, 1, None)
+        if not o.is_contiguous() and _stock_is_math(arrays, settings, enable_gqa):
+            o = o.contiguous()
     SERVED["sdpa", engine] += 1
     return o
 
@@ -130,7 +154,7 @@ def _serve(*args: Any, **kwargs: Any) -> Tensor:
 
 def _trace(*args: Any, **kwargs: Any) -> Tensor:
     """What is traced cannot be handed back later, so this refuses what the engines would."""
-    arrays, settings, _ = _translate(*args, **kwargs)
+    arrays, settings, enable_gqa = _translate(*args, **kwargs)
     q, v = arrays["q"], arrays["v"]
     if q.dtype not in (torch.float16, torch.bfloat16, torch.float32) or max(q.shape[-1], v.shape[-1]) > _MAX_HEAD:
         raise Error(f"sdpa: it is not in f16, bf16 or f32, or has heads above {_MAX_HEAD}", "unsupported")
@@ -138,7 +162,7 @@ def _trace(*args: Any, **kwargs: Any) -> Tensor:
     if settings[-1] != 0:
         arrays["seed"] = seed_tensor(q, None)
     o: Tensor = _attention_operators.sdpa(*flattened(arrays, {}), *settings, count, q.dtype, True)[0]
-    return o
+    return o.contiguous() if _traced_stock_is_math(arrays, settings, enable_gqa) else o
 
 
 ROUTE = Route(torch.ops.aten.scaled_dot_product_attention.default, _serve, _serve, _trace, DENSE + NESTED + DECOMPOSED)

@@ -122,6 +122,7 @@ def is_plain_gradient(gradient: Tensor | None) -> bool:
     functorch = torch._C._functorch
     return gradient is None or not (
         type(gradient) is not Tensor
+        or gradient.is_sparse
         or gradient.is_neg()
         or gradient._is_zerotensor()
         or functorch.is_legacy_batchedtensor(gradient)

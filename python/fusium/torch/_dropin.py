@@ -2,7 +2,9 @@
 
 import functools
 import logging
+import threading
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -32,9 +34,14 @@ class _Choice:
 class _State:
     choice: _Choice = _Choice()
     undo: ExitStack = field(default_factory=ExitStack)
+    restored: dict[object, _Choice] = field(default_factory=dict)
+    """What each open block will restore, oldest first."""
 
 
 _state = _State()
+_lock = threading.RLock()
+_recent_kernels: deque[object] = deque(maxlen=4096)
+"""PyTorch would free a kernel on `disable`, while another thread that has chosen it still waits for the GIL."""
 
 
 @functools.cache
@@ -84,6 +91,7 @@ def _install(choice: _Choice) -> None:
         for (operator, key), kernel in kernels.items():
             library = outer if key in DECOMPOSED else libraries[operator.namespace]
             library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+            _recent_kernels.append(torch.library.get_kernel(operator, torch._C._dispatch_key_parse(key)))
 
 
 def enable(ops: Iterable[str] | None = None, *, strict: bool = False, force: bool = False) -> None:
@@ -98,20 +106,31 @@ def enable(ops: Iterable[str] | None = None, *, strict: bool = False, force: boo
     for name in names:
         if name not in _ROUTES:
             raise Error(f"there is no operation {name!r}; expected one of {', '.join(_ROUTES)}")
-    _install(_Choice(names, _BACKENDS if force else _timed_backends(), strict))
+    with _lock:
+        _install(_Choice(names, _BACKENDS if force else _timed_backends(), strict))
 
 
 def disable() -> None:
     """Gives PyTorch its operators back."""
-    _install(_Choice())
+    with _lock:
+        _install(_Choice())
 
 
 @contextmanager
 def enabled(ops: Iterable[str] | None = None, *, strict: bool = False, force: bool = False) -> Iterator[None]:
     """Does `enable` for the length of a block, and then restores what was in force."""
-    before = _state.choice
-    enable(ops, strict=strict, force=force)
+    block = object()
+    with _lock:
+        before = _state.choice
+        enable(ops, strict=strict, force=force)
+        _state.restored[block] = before
     try:
         yield
     finally:
-        _install(before)
+        with _lock:
+            blocks = list(_state.restored)
+            before = _state.restored.pop(block)
+            if block is blocks[-1]:
+                _install(before)
+            else:  # Another thread or task has opened a block since, which restores in place of this one.
+                _state.restored[blocks[blocks.index(block) + 1]] = before

@@ -38,6 +38,7 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs = ctx.needs_input_grad
         if torch.is_grad_enabled() or forward_ad._current_level >= 0 or not is_plain_gradient(dy):
+            dy = dy.to_dense() if dy.is_sparse else dy
             rows = dy.reshape(ctx.shapes[X][:-1].numel(), dy.shape[-1])
             return (
                 dy @ weight if needs[X] else None,
@@ -76,8 +77,8 @@ def _addmm(added: Tensor, x: Tensor, matrix: Tensor, beta: Any, alpha: Any, acti
         return run_layer(x, matrix.t(), added, activation, [])
     if not x.dim() == matrix.dim() == 2 or added.dtype != x.dtype or isinstance(alpha * beta, complex):
         raise Error("addmm: expected two matrices and a summand of one real type")
-    if beta == 0:
-        raise Error("addmm: it adds nothing, so it is a plain product", "unsupported")
+    if beta == 0 or alpha == 0:
+        raise Error("addmm: alpha or beta is zero, so it is only a product or a scaling", "unsupported")
     return run_layer(x, matrix.t(), None, [("linear", alpha, 0), ("add", beta, None), *activation], [added])
 
 

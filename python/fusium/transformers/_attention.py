@@ -7,6 +7,7 @@ from torch import Tensor
 
 import fusium
 from fusium._errors import Error
+from fusium.transformers._cache import Stored
 from fusium.transformers._patterns import Pattern
 
 _REFUSED = {"indices": "sparse attention", "block_indices": "sparse attention", "sinks": "a sink for each query"}
@@ -25,13 +26,14 @@ def attend(
     position_bias: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (B, H, L, D), or a `Quantized` as key and value. Returns (B, L, H, Dv), and no weights."""
+    """Takes (B, H, L, D), or what a quantized cache has stored. Returns (B, L, H, Dv), and no weights."""
     for name, feature in _REFUSED.items():
         if rest.get(name) is not None:
             raise Error(f"{type(module).__name__} uses {feature}; expected another attn_implementation", "unsupported")
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    q, k, v = (x.to(dtype) if isinstance(x, Tensor) else x for x in (query, key, value))
+    inputs: list[Any] = [x.quantized if isinstance(x, Stored) else x.to(dtype) for x in (query, key, value)]
+    q, k, v = inputs
 
     options = _visibility(module, attention_mask, rest)
     if position_bias is not None:

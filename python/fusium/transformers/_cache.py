@@ -1,7 +1,7 @@
 """A cache that keeps keys and values as 8-bit or 4-bit integers."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +13,38 @@ from fusium._quantized import Quantized
 
 _LEAST_SPARE = 32
 """Storage has room for an eighth more tokens than it holds, and at least for this many."""
+
+
+def _refuse(use: str) -> NoReturn:
+    raise Error(
+        f"the model computes with its cached keys or values ({use}), and only attention can read a QuantizedCache; "
+        "expected a plain cache for this model",
+        "unsupported",
+    )
+
+
+class Stored:
+    """Keys or values on their way from the cache to attention. A model may look at their shape and move them."""
+
+    def __init__(self, quantized: Quantized) -> None:
+        self.quantized, self.shape = quantized, torch.Size(quantized.shape)
+
+    def to(self, device: Any) -> "Stored":
+        if not isinstance(device, (torch.device, str, int)):
+            _refuse("to")
+        return Stored(self.quantized.map(lambda part: part.to(device)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        _refuse(name)
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        _refuse("indexing")
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *_: Any, **__: Any) -> NoReturn:
+        _refuse(function.__name__)
 
 
 class QuantizedLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -55,7 +87,7 @@ class QuantizedLayer(CacheLayerMixin):  # type: ignore[misc]
         self.seen += count
         if not self.record_past:
             self._forget()
-        return (key_states, value_states) if seen is None else (seen[0], seen[1])
+        return (key_states, value_states) if seen is None else (Stored(seen[0]), Stored(seen[1]))
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         needed = self._needed(self.seen)
