@@ -1,18 +1,44 @@
-file(GLOB tests CONFIGURE_DEPENDS *.cpp)
-file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
-add_executable(fusium_tests ${tests} ${support})
+# The tests are compiled once, and linked to each copy of the library. Only run.cpp, which goes through the copy's
+# instruction sets, is compiled for each.
+file(GLOB tests CONFIGURE_DEPENDS *.cpp support/*.cpp)
+list(FILTER tests EXCLUDE REGEX support/run.cpp)
+add_library(fusium_test_objects OBJECT ${tests})
+fusium_unite(fusium_test_objects fusion_test.cpp graph_test.cpp support/conv_cases.cpp support/sdpa_backward_cases.cpp
+             support/sdpa_option_cases.cpp)
+target_include_directories(fusium_test_objects PUBLIC .)
+target_link_libraries(fusium_test_objects PUBLIC fusium_objects GTest::gtest_main)
 # The tests' own code takes longer to optimize than to run.
-set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O1)
-target_include_directories(fusium_tests PRIVATE .)
-target_link_libraries(fusium_tests PRIVATE fusium_objects GTest::gtest_main)
+target_compile_options(fusium_test_objects PUBLIC -O1)
 
-# Tests that need a GPU have "Gpu" in their names. Each half runs in shards, so that ctest can use every core.
-set(shards 4)
-foreach(shard RANGE 1 ${shards})
-  math(EXPR index "${shard} - 1")
-  add_test(NAME host_${shard} COMMAND fusium_tests --gtest_brief=1 --gtest_filter=-*Gpu*)
-  add_test(NAME gpu_${shard} COMMAND fusium_tests --gtest_brief=1 --gtest_filter=*Gpu*)
-  set_tests_properties(host_${shard} gpu_${shard} PROPERTIES
-    ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index};OMP_WAIT_POLICY=passive")
-  set_tests_properties(gpu_${shard} PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "there is no GPU here")
-endforeach()
+function(fusium_add_test_program program library)
+  add_executable(${program} support/run.cpp)
+  target_link_libraries(${program} PRIVATE ${library} fusium_test_objects)
+endfunction()
+
+# Tests run in shards, so that ctest can use every core. What follows the filter is added to the environment.
+function(fusium_add_shards label program filter)
+  set(shards 8)
+  foreach(shard RANGE 1 ${shards})
+    math(EXPR index "${shard} - 1")
+    add_test(NAME ${label}_${shard} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
+    set_tests_properties(${label}_${shard} PROPERTIES LABELS ${label} SKIP_REGULAR_EXPRESSION "there is no GPU here"
+      ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index};OMP_WAIT_POLICY=passive;${ARGN}")
+  endforeach()
+endfunction()
+
+fusium_add_test_program(fusium_tests fusium_objects)
+if(CMAKE_CROSSCOMPILING)
+  # There is no NVRTC for the emulated processor, and qemu ignores limits on the address space.
+  set(need_nvrtc Cache.IsNotNeededToCompile:Cache.KeepsAnEntry*:Cache.ACompilerError*:*.AFullDisk*:*.TheCompilerIsNamed)
+  fusium_add_shards(host fusium_tests -*Gpu*:${need_nvrtc}:Memory.ABuildThatRanOut* FUSIUM_TEST_PLANS_ONLY=1)
+else()
+  fusium_add_shards(host fusium_tests -*Gpu*)
+  fusium_add_shards(gpu fusium_tests *Gpu*)
+endif()
+
+if(FUSIUM_BUILD_SANITIZED)
+  fusium_add_test_program(fusium_sanitized_tests fusium_sanitized)
+  set_target_properties(fusium_sanitized_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  # The Memory tests limit the address space and read malloc's counters, and ASan takes over both.
+  fusium_add_shards(sanitized fusium_sanitized_tests -*Gpu*:Memory.* FUSIUM_TEST_PLANS_ONLY=1)
+endif()

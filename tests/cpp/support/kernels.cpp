@@ -11,7 +11,9 @@ void expect_clean_kernels(const cuda::GpuEngine& engine, const Problem& problem,
     EXPECT_GT(launch.grid.blocks, 0);
     EXPECT_LE(launch.grid.threads, 1024);
     EXPECT_LE(launch.grid.shared_bytes, gpu.shared_bytes);
-    const std::string log = cuda::compile(launch.kernel.text(), gpu.arch).log;
+    const std::string source = launch.kernel.text();
+    if (std::getenv("FUSIUM_TEST_PLANS_ONLY") != nullptr) continue;
+    const std::string log = cuda::compile(source, gpu.arch).log;
     EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
     for (const char* complaint : {"warning", "Performance Loss", "serialized", "injected"}) {
       EXPECT_EQ(log.find(complaint), std::string::npos) << log;
