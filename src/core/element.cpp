@@ -14,9 +14,7 @@ i64 saturated(double value, DType dtype) {
   return std::isnan(value) ? 0 : std::llrint(std::clamp(value, is_signed ? -span : 0, span - 1));
 }
 
-}  // namespace
-
-double load_element(const void* data, DType dtype, i64 index) {
+HWY_INLINE double load_as(const void* data, DType dtype, i64 index) {
   switch (dtype) {
     case DType::f16: return static_cast<const _Float16*>(data)[index];
     case DType::bf16: return hwy::F32FromBF16(static_cast<const hwy::bfloat16_t*>(data)[index]);
@@ -32,6 +30,14 @@ double load_element(const void* data, DType dtype, i64 index) {
     case DType::f64: break;
   }
   return static_cast<const double*>(data)[index];
+}
+
+}  // namespace
+
+double load_element(const void* data, DType dtype, i64 index) { return load_as(data, dtype, index); }
+
+void load_elements(const void* data, DType dtype, i64 first, i64 stride, std::span<double> values) {
+  for (i64 i = 0; i < std::ssize(values); ++i) values[i] = load_as(data, dtype, first + i * stride);
 }
 
 void store_element(void* data, DType dtype, i64 index, double value) {

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <fusium/tensor.hpp>
+#include <span>
 
 #include "core/portable/prelude.hpp"
 
 namespace fusium {
 
 double load_element(const void* data, DType dtype, i64 index);
+/// Fills `values` from elements `stride` apart.
+void load_elements(const void* data, DType dtype, i64 first, i64 stride, std::span<double> values);
 /// Rounds to nearest, ties to even.
 void store_element(void* data, DType dtype, i64 index, double value);
 

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "core/element.hpp"
 #include "core/parallel.hpp"
 #include "reference/operations.hpp"
@@ -17,21 +19,45 @@ i64 input_of(const ConvAxis& axis, bool transposed, i64 output, i64 tap) {
   return input >= 0 && input < axis.in ? input : -1;
 }
 
+/// Elements `stride` apart.
+struct Line {
+  const std::byte* data;
+  i64 first;
+  i64 stride;
+};
+
+double dot(DType dtype, const Line& a, const Line& b, i64 count) {
+  constexpr i64 kPiece = 64;
+  std::array<double, kPiece> left;
+  std::array<double, kPiece> right;
+  double sum = 0;
+  for (i64 done = 0; done < count; done += kPiece) {
+    const i64 size = lesser(count - done, kPiece);
+    load_elements(a.data, dtype, a.first + done * a.stride, a.stride, std::span(left).first(size));
+    load_elements(b.data, dtype, b.first + done * b.stride, b.stride, std::span(right).first(size));
+    sum = std::inner_product(left.begin(), left.begin() + size, right.begin(), sum);
+  }
+  return sum;
+}
+
 double convolve(const ConvProblem& p, const Arguments& arguments, const Index& output) {
   const i64 group = output[4] / p.out_channels();
+  Index x{output[0], 0, 0, 0, group * p.in_channels()};
+  Index w{group, output[4] % p.out_channels()};
+  const auto reaches_input = [&](int axis) {
+    x[1 + axis] = input_of(p.axes[axis], p.transposed, output[1 + axis], w[2 + axis]);
+    return x[1 + axis] >= 0;
+  };
   double sum = 0;
-  for (i64 tap = 0; tap < p.taps(); ++tap) {
-    Index x{output[0], 0, 0, 0, group * p.in_channels()};
-    const Index w{group, output[4] % p.out_channels(), tap / p.axes[2].taps / p.axes[1].taps,
-                  tap / p.axes[2].taps % p.axes[1].taps, tap % p.axes[2].taps};
-    for (int axis = 0; axis < 3; ++axis)
-      x[1 + axis] = input_of(p.axes[axis], p.transposed, output[1 + axis], w[2 + axis]);
-    if (x[1] < 0 || x[2] < 0 || x[3] < 0) continue;
-    const i64 x_start = offset_of(p.x, x);
-    const i64 w_start = offset_of(p.weight, w);
-    for (i64 c = 0; c < p.in_channels(); ++c) {
-      sum += load_element(arguments.operands[kX], p.dtype(), x_start + c * p.x.strides[4]) *
-             load_element(arguments.operands[kWeight], p.dtype(), w_start + c * p.weight.strides[5]);
+  for (w[2] = 0; w[2] < p.axes[0].taps; ++w[2]) {
+    if (!reaches_input(0)) continue;
+    for (w[3] = 0; w[3] < p.axes[1].taps; ++w[3]) {
+      if (!reaches_input(1)) continue;
+      for (w[4] = 0; w[4] < p.axes[2].taps; ++w[4]) {
+        if (!reaches_input(2)) continue;
+        sum += dot(p.dtype(), {arguments.operands[kX], offset_of(p.x, x), p.x.strides[4]},
+                   {arguments.operands[kWeight], offset_of(p.weight, w), p.weight.strides[5]}, p.in_channels());
+      }
     }
   }
   return sum;
@@ -39,18 +65,27 @@ double convolve(const ConvProblem& p, const Arguments& arguments, const Index& o
 
 double correlate(const WeightGradientProblem& problem, const Arguments& arguments, const Index& w) {
   const ConvProblem& p = problem.conv;
+  const DType dtype = p.dtype();
+  const std::byte* const x_data = arguments.operands[kX];
+  const std::byte* const y_data = arguments.operands[kY];
+  const i64 x_stride = p.x.strides[3];
+  const i64 y_stride = p.y.strides[3];
+  const ConvAxis width = p.axes[2];
   double sum = 0;
-  for (i64 pixel = 0; pixel < p.y.elements() / p.y.shape[4]; ++pixel) {
-    Index y{pixel, 0, 0, 0, w[0] * p.out_channels() + w[1]};
-    Index x{0, 0, 0, 0, w[0] * p.in_channels() + w[5]};
-    for (int axis = 2; axis >= 0; y[0] /= p.axes[axis--].out) {
-      y[1 + axis] = y[0] % p.axes[axis].out;
-      x[1 + axis] = input_of(p.axes[axis], false, y[1 + axis], w[2 + axis]);
+  for (i64 line = 0; line < p.y.shape[0] * p.axes[0].out * p.axes[1].out; ++line) {
+    const Index y{line / p.axes[1].out / p.axes[0].out, line / p.axes[1].out % p.axes[0].out, line % p.axes[1].out, 0,
+                  w[0] * p.out_channels() + w[1]};
+    const Index x{y[0], input_of(p.axes[0], false, y[1], w[2]), input_of(p.axes[1], false, y[2], w[3]), 0,
+                  w[0] * p.in_channels() + w[5]};
+    if (x[1] < 0 || x[2] < 0) continue;
+    const i64 x_start = offset_of(p.x, x);
+    const i64 y_start = offset_of(p.y, y);
+    for (i64 output = 0; output < width.out; ++output) {
+      const i64 input = input_of(width, false, output, w[4]);
+      if (input < 0) continue;
+      sum += load_element(y_data, dtype, y_start + output * y_stride) *
+             (problem.bias ? 1 : load_element(x_data, dtype, x_start + input * x_stride));
     }
-    x[0] = y[0];
-    if (x[1] < 0 || x[2] < 0 || x[3] < 0) continue;
-    sum += load_element(arguments.operands[kY], p.dtype(), offset_of(p.y, y)) *
-           (problem.bias ? 1 : load_element(arguments.operands[kX], p.dtype(), offset_of(p.x, x)));
   }
   return sum;
 }

@@ -20,13 +20,14 @@ void attend(const SdpaProblem& p, SdpaProblem::Operands operands, const SdpaRow&
   if (largest == -kInfinity) largest = 0;
 
   double total = std::exp(row.sink() - largest);
-  std::array<double, SdpaProblem::kMaxHeadSize> sums{};
+  SdpaRow::Columns sums{};
   for (i64 key = row.keys().begin; key < row.keys().end; ++key) {
     if (!row.sees(key)) continue;
     const double weight = std::exp(row.score(key).value - largest);
     total += weight;
     const double kept = weight * row.kept(key);
-    for (int d = 0; d < p.v_dim; ++d) sums[d] += kept * row.v(key, d);
+    const SdpaRow::Columns v = row.v(key);
+    for (int d = 0; d < p.v_dim; ++d) sums[d] += kept * v[d];
   }
 
   for (int d = 0; d < p.v_dim; ++d)

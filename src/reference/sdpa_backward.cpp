@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "core/element.hpp"
@@ -29,6 +30,12 @@ class Sums {
 
   void add(i64 batch, i64 head, i64 row, i64 column, double term) {
     if (!sums_.empty()) sums_[batch * steps_[0] + head * steps_[1] + row * steps_[2] + column * steps_[3]] += term;
+  }
+
+  void add(i64 batch, i64 head, i64 row, double factor, const SdpaRow::Columns& terms, int columns) {
+    if (sums_.empty()) return;
+    double* const sums = sums_.data() + batch * steps_[0] + head * steps_[1] + row * steps_[2];
+    for (i64 d = 0, step = steps_[3]; d < columns; ++d) sums[d * step] += factor * terms[d];
   }
 
   void store(std::byte* data, DType dtype) const {
@@ -63,7 +70,7 @@ class Gradients {
     const double rest = p_.lse_rest ? row.read(SdpaProblem::kLseRest, *p_.lse_rest) : 0;
     const auto weight_of = [&](double score) { return std::exp(score - lse - rest); };
 
-    std::array<double, SdpaProblem::kMaxHeadSize> d_o{};
+    SdpaRow::Columns d_o{};
     double delta = problem_.d_lse ? -row.read(kDLse, *problem_.d_lse) : 0;
     for (int d = 0; d < p_.v_dim; ++d) {
       d_o[d] = row.read(kDO, problem_.d_o, p_.dtype, d);
@@ -77,17 +84,12 @@ class Gradients {
       const SdpaRow::Score score = row.score(key);
       const double weight = weight_of(score.value);
       const double kept = row.kept(key);
-      double d_weight = 0;
-      for (int d = 0; d < p_.v_dim; ++d) {
-        d_weight += kept * d_o[d] * row.v(key, d);
-        dv_.add(row.batch(), kv_head, key, d, kept * weight * d_o[d]);
-      }
+      const double d_weight = kept * std::inner_product(d_o.begin(), d_o.begin() + p_.v_dim, row.v(key).begin(), 0.0);
+      dv_.add(row.batch(), kv_head, key, kept * weight, d_o, p_.v_dim);
       const double d_score = weight * (d_weight - delta);
       d_mask_.add(row.batch(), head, position, key, d_score);
-      for (int d = 0; d < p_.head_dim; ++d) {
-        dq_.add(row.batch(), head, position, d, d_score * score.by_dot * row.k(key, d));
-        dk_.add(row.batch(), kv_head, key, d, d_score * score.by_dot * row.q(d));
-      }
+      dq_.add(row.batch(), head, position, d_score * score.by_dot, row.k(key), p_.head_dim);
+      dk_.add(row.batch(), kv_head, key, d_score * score.by_dot, row.q(), p_.head_dim);
     }
   }
 

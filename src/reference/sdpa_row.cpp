@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/element.hpp"
 
@@ -42,8 +43,7 @@ bool SdpaRow::sees(i64 key) const {
 }
 
 SdpaRow::Score SdpaRow::score(i64 key) const {
-  double dot = 0;
-  for (int d = 0; d < p_.head_dim; ++d) dot += q_[d] * k(key, d);
+  const double dot = std::inner_product(q_.begin(), q_.begin() + p_.head_dim, k(key).begin(), 0.0);
   Score s{.value = dot * scale_, .by_dot = scale_};
   if (p_.softcap != 0) {
     const double capped = std::tanh(s.value / p_.softcap);
@@ -81,18 +81,21 @@ double SdpaRow::mask(i64 key) const {
   return p_.mask->dtype != DType::boolean ? value : value != 0 ? 0 : -kInfinity;
 }
 
-double SdpaRow::cached(int operand, const KvLayout& kv, i64 key, i64 column) const {
+SdpaRow::Columns SdpaRow::cached(int operand, const KvLayout& kv, i64 key, int columns) const {
   i64 outer = batch_;
   if (p_.pages) {
     const i64 size = i64{1} << p_.pages->size_log2;
     outer = clamped(element(kPageTable, p_.pages->table, batch_, 0, 0, key / size), 0, p_.pages->pool - 1);
     key %= size;
   }
-  double value =
-      load_element(operands_[operand], kv.dtype, kv.strides.at(outer, kv_head_, key) + column * kv.strides.column);
-  if (kv.zero_points) value -= element(operand + 2, *kv.zero_points, outer, kv_head_, key, column / kv.group);
-  if (kv.scales) value *= element(operand + 1, *kv.scales, outer, kv_head_, key, column / kv.group);
-  return value;
+  Columns values;
+  load_elements(operands_[operand], kv.dtype, kv.strides.at(outer, kv_head_, key), kv.strides.column,
+                std::span(values).first(columns));
+  for (int d = 0; kv.zero_points && d < columns; ++d)
+    values[d] -= element(operand + 2, *kv.zero_points, outer, kv_head_, key, d / kv.group);
+  for (int d = 0; kv.scales && d < columns; ++d)
+    values[d] *= element(operand + 1, *kv.scales, outer, kv_head_, key, d / kv.group);
+  return values;
 }
 
 }  // namespace fusium::reference

@@ -12,6 +12,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 class SdpaRow {
  public:
+  /// A head's columns. What follows them is not set.
+  using Columns = std::array<double, SdpaProblem::kMaxHeadSize>;
   struct Span {
     i64 begin;
     i64 end;
@@ -35,9 +37,9 @@ class SdpaRow {
   /// What dropout multiplies a key's weight by.
   [[nodiscard]] double kept(i64 key) const;
 
-  [[nodiscard]] double q(int column) const { return q_[column]; }
-  [[nodiscard]] double k(i64 key, int column) const { return cached(SdpaProblem::kK, p_.k, key, column); }
-  [[nodiscard]] double v(i64 key, int column) const { return cached(SdpaProblem::kV, p_.v, key, column); }
+  [[nodiscard]] const Columns& q() const { return q_; }
+  [[nodiscard]] Columns k(i64 key) const { return cached(SdpaProblem::kK, p_.k, key, p_.head_dim); }
+  [[nodiscard]] Columns v(i64 key) const { return cached(SdpaProblem::kV, p_.v, key, p_.v_dim); }
 
   /// Where a column of this row lies, in a tensor that has a row for each query.
   [[nodiscard]] i64 index(const HeadLayout& layout, i64 column = 0) const {
@@ -53,7 +55,7 @@ class SdpaRow {
                                i64 column = 0) const;
   [[nodiscard]] Span span(const std::optional<SideLayout>& extents, int operand, bool packed, i64 size) const;
   [[nodiscard]] double mask(i64 key) const;
-  [[nodiscard]] double cached(int operand, const KvLayout& kv, i64 key, i64 column) const;
+  [[nodiscard]] Columns cached(int operand, const KvLayout& kv, i64 key, int columns) const;
 
   const SdpaProblem& p_;
   SdpaProblem::Operands operands_;
@@ -66,7 +68,7 @@ class SdpaRow {
   i64 diagonal_ = 0;
   double scale_ = 1;
   DropoutRow draws_{};
-  std::array<double, SdpaProblem::kMaxHeadSize> q_{};
+  Columns q_{};
 };
 
 }  // namespace fusium::reference
