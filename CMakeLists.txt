@@ -36,10 +36,11 @@ add_custom_command(
 # The library with its internals in reach, for the tests and the Python module.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 function(fusium_add_objects target)
-  add_library(${target} OBJECT ${sources})
-  fusium_unite(${target} src/cpu/conv_lanewise.cpp src/cpu/conv_winograd.cpp src/cpu/elementwise.cpp
-               src/cpu/linear_few_rows.cpp src/cpu/sdpa.cpp src/cpu/sdpa_backward.cpp src/cuda/runtime/driver.cpp
-               src/cuda/sm90/gradient_tiling.cpp src/graph/nodes/store.cpp src/reference/sdpa_backward.cpp)
+  add_library(${target} OBJECT ${ARGN})
+  fusium_unite(${target} src/core/element.cpp src/cpu/conv_lanewise.cpp src/cpu/conv_winograd.cpp
+               src/cpu/elementwise.cpp src/cpu/linear_few_rows.cpp src/cpu/sdpa.cpp src/cpu/sdpa_backward.cpp
+               src/cuda/runtime/driver.cpp src/cuda/sm90/gradient_tiling.cpp src/graph/nodes/store.cpp
+               src/reference/sdpa_backward.cpp)
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
   target_include_directories(${target} PUBLIC include src)
   target_include_directories(${target} SYSTEM PUBLIC ${FUSIUM_CUDA_INCLUDE} ${FUSIUM_NVRTC_INCLUDE})
@@ -49,10 +50,14 @@ function(fusium_add_objects target)
   target_compile_definitions(${target} PUBLIC
     "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_NEON|HWY_SCALAR)")
 endfunction()
-fusium_add_objects(fusium_objects)
+fusium_add_objects(fusium_objects ${sources})
 
 if(FUSIUM_BUILD_SANITIZED)
-  fusium_add_objects(fusium_sanitized)
+  # The reference, which takes most of the tests' time, is the ordinary one.
+  set(ordinary "src/reference/|unity_reference|src/core/element.cpp")
+  list(FILTER sources EXCLUDE REGEX ${ordinary})
+  fusium_add_objects(fusium_sanitized ${sources})
+  target_link_libraries(fusium_sanitized INTERFACE $<FILTER:$<TARGET_OBJECTS:fusium_objects>,INCLUDE,${ordinary}>)
   # Instrumented kernels are slow to compile, so this copy has only the best instruction set of this processor.
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(fusium_sanitized PUBLIC -march=native -DHWY_COMPILE_ONLY_STATIC PRIVATE -O1 ${sanitizers})

@@ -1,6 +1,7 @@
 # A toolchain file: builds for 64-bit Arm with the GCC in CMAKE_CXX_COMPILER, and runs the programs under qemu-user.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES CMAKE_CXX_COMPILER)
 
 function(folder_of result library)
   execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=${library} OUTPUT_VARIABLE file

@@ -1,5 +1,6 @@
 # Most of a file's compilation goes into the headers that its neighbours include too, so the files of a folder are
-# compiled, and linted, as one. Those named after the target stay alone: their private names clash with a neighbour's.
+# compiled, and linted, as one. Those named after the target stay alone, as a file must whose private names clash with a
+# neighbour's.
 function(fusium_unite target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP ${sources})
-fusium_unite(_native native/module.cpp)
+fusium_unite(_native native/call.cpp native/module.cpp)
 target_link_libraries(_native PRIVATE fusium_objects dlpack::dlpack)
 set_source_files_properties(native/module.cpp PROPERTIES COMPILE_DEFINITIONS FUSIUM_VERSION="${PROJECT_VERSION}")
 # A development build puts the module beside the package's sources, so that python/ can be imported as it is.

@@ -3,8 +3,9 @@
 file(GLOB tests CONFIGURE_DEPENDS *.cpp support/*.cpp)
 list(FILTER tests EXCLUDE REGEX support/run.cpp)
 add_library(fusium_test_objects OBJECT ${tests})
-fusium_unite(fusium_test_objects fusion_test.cpp graph_test.cpp support/conv_cases.cpp support/sdpa_backward_cases.cpp
-             support/sdpa_option_cases.cpp)
+fusium_unite(fusium_test_objects fusion_test.cpp graph_test.cpp merge_test.cpp sdpa_backward_test.cpp
+             sdpa_validation_test.cpp support/conv_cases.cpp support/draw_attention.cpp support/draw_caches.cpp
+             support/draw_layers.cpp support/sdpa_backward_cases.cpp support/sdpa_option_cases.cpp)
 target_include_directories(fusium_test_objects PUBLIC .)
 target_link_libraries(fusium_test_objects PUBLIC fusium_objects GTest::gtest_main)
 # The tests' own code takes longer to optimize than to run.
@@ -38,6 +39,7 @@ endif()
 
 if(FUSIUM_BUILD_SANITIZED)
   fusium_add_test_program(fusium_sanitized_tests fusium_sanitized)
+  add_dependencies(fusium_sanitized_tests fusium_objects)
   set_target_properties(fusium_sanitized_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   # The Memory tests limit the address space and read malloc's counters, and ASan takes over both.
   fusium_add_shards(sanitized fusium_sanitized_tests -*Gpu*:Memory.* FUSIUM_TEST_PLANS_ONLY=1)
