@@ -3,6 +3,7 @@
 #include <hwy/base.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace fusium {
@@ -14,9 +15,16 @@ i64 saturated(double value, DType dtype) {
   return std::isnan(value) ? 0 : std::llrint(std::clamp(value, is_signed ? -span : 0, span - 1));
 }
 
+/// The compiler's conversion may be a slow call, which normal numbers can do without.
+HWY_INLINE float widen_f16(u16 bits) {
+  const int exponent = bits >> 10 & 31;
+  if (exponent == 0 || exponent == 31) return static_cast<float>(std::bit_cast<_Float16>(bits));
+  return std::bit_cast<float>((bits & 0x8000U) << 16 | (((bits & 0x7FFFU) << 13) + ((127 - 15) << 23)));
+}
+
 HWY_INLINE double load_as(const void* data, DType dtype, i64 index) {
   switch (dtype) {
-    case DType::f16: return static_cast<const _Float16*>(data)[index];
+    case DType::f16: return widen_f16(static_cast<const u16*>(data)[index]);
     case DType::bf16: return hwy::F32FromBF16(static_cast<const hwy::bfloat16_t*>(data)[index]);
     case DType::f32: return static_cast<const float*>(data)[index];
     case DType::boolean: return static_cast<const u8*>(data)[index] != 0 ? 1 : 0;
