@@ -79,7 +79,7 @@ TEST(ConvForm, ReadsWhatTheDefinitionDoes) {
   }
 }
 
-TEST(ConvPlanning, AnyShapeFitsTheGpuAndNeedsNoUnfoldedInput) {
+TEST(ConvPlanning, AnyShapeFitsTheDeviceAndNeedsNoUnfoldedInput) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test repeats.
   const auto pick = [&](std::initializer_list<i64> values) { return values.begin()[random() % values.size()]; };
   for (int i = 0; i < 3000; ++i) {
@@ -114,7 +114,7 @@ TEST(ConvPlanning, AnyShapeFitsTheGpuAndNeedsNoUnfoldedInput) {
   }
 }
 
-TEST(ConvPlanning, KernelsCompileForOlderGpus) {
+TEST(ConvPlanning, KernelsCompileForOlderDevices) {
   for (const DType dtype : {DType::bf16, DType::f32, DType::f64}) {
     const ConvCase c{.name = "", .size = {9, 9}, .layout = Channels::first, .post = {{Op::gelu}}, .dtype = dtype};
     expect_clean_kernels(cuda::sm80_engine(), problem_of(c), cuda::kA100);
