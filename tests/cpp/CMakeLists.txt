@@ -29,9 +29,10 @@ endfunction()
 
 fusium_add_test_program(fusium_tests fusium_objects)
 if(CMAKE_CROSSCOMPILING)
-  # There is no NVRTC for the emulated processor, and qemu ignores limits on the address space.
+  # There is no NVRTC for the emulated processor, and qemu neither limits the address space nor maps much of it.
   set(need_nvrtc Cache.IsNotNeededToCompile:Cache.KeepsAnEntry*:Cache.ACompilerError*:*.AFullDisk*:*.TheCompilerIsNamed)
-  fusium_add_shards(host fusium_tests -*Gpu*:${need_nvrtc}:Memory.ABuildThatRanOut* FUSIUM_TEST_PLANS_ONLY=1)
+  fusium_add_shards(host fusium_tests -*Gpu*:${need_nvrtc}:Memory.ABuildThatRanOut* FUSIUM_TEST_PLANS_ONLY=1
+                    FUSIUM_FAR_APART=0)
 else()
   fusium_add_shards(host fusium_tests -*Gpu*)
   fusium_add_shards(gpu fusium_tests *Gpu*)

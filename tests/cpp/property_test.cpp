@@ -64,6 +64,7 @@ TEST_P(Property, OnCpu) {
       target.device = Device::cpu({.threads = 1 + static_cast<int>((seed + target.device.threads()) % 5)});
       EXPECT_TRUE(judge.accepts(trial.run_on(target))) << target.device.threads() << " threads";
     });
+    if (setting("FUSIUM_FAR_APART", 1) == 0) return;
     Dice dice(seed);
     move_far_apart(trial, dice);
     const auto edge = dice.pick({SparseBuffer::Edge::first, SparseBuffer::Edge::last});
