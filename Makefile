@@ -32,8 +32,9 @@ test: PRESET = sanitized
 test: build
 	OMP_WAIT_POLICY=passive $(MAKE) --no-print-directory --jobs=2 --old-file=build test-python lint test-cpp
 
+# Told of make's jobs, ctest would run no more than those.
 test-cpp: build
-	ctest --test-dir build -j$(JOBS) --output-on-failure
+	MAKEFLAGS= ctest --test-dir build -j$(JOBS) --output-on-failure
 
 test-python: build
 	python -m pytest
