@@ -22,8 +22,11 @@ function(fusium_add_shards label program filter)
   foreach(shard RANGE 1 ${shards})
     math(EXPR index "${shard} - 1")
     add_test(NAME ${label}_${shard} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
-    set_tests_properties(${label}_${shard} PROPERTIES LABELS ${label} SKIP_REGULAR_EXPRESSION "there is no GPU here"
+    set_tests_properties(${label}_${shard} PROPERTIES LABELS ${label}
       ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index};OMP_WAIT_POLICY=passive;${ARGN}")
+    if(label STREQUAL gpu)
+      set_tests_properties(${label}_${shard} PROPERTIES SKIP_REGULAR_EXPRESSION "there is no GPU here")
+    endif()
   endforeach()
 endfunction()
 
