@@ -25,10 +25,10 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64 AND CMAKE_COMPILER_IS_GNUCXX AND CMAK
 endif()
 
 # The kernels' source, as strings in the library.
-file(GLOB kernel_headers CONFIGURE_DEPENDS src/cuda/kernels/* src/core/portable/*)
+file(GLOB kernel_headers CONFIGURE_DEPENDS src/cuda/kernels/* src/core/portable/* include/fusium/op_list.hpp)
 add_custom_command(
   OUTPUT embedded.cpp
-  COMMAND ${CMAKE_COMMAND} "-DHEADERS=${kernel_headers}" -DROOT=${PROJECT_SOURCE_DIR}/src -DOUTPUT=embedded.cpp
+  COMMAND ${CMAKE_COMMAND} "-DHEADERS=${kernel_headers}" -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=embedded.cpp
           -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
   DEPENDS ${kernel_headers} cmake/Embed.cmake
   VERBATIM)

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <fusium/export.hpp>
+#include <fusium/op_list.hpp>
 #include <fusium/tensor.hpp>
 #include <optional>
 #include <string>
@@ -85,36 +86,11 @@ struct QuantizeOptions {
   std::string name{};
 };
 
-/// An elementwise operation on x, with its parameters a and b and their defaults.
+/// An elementwise operation on x. op_list.hpp has the names, with their parameters a and b.
 enum class Op : std::uint8_t {
-  relu,
-  leaky_relu,  ///< Slope a = 0.01.
-  gelu,
-  gelu_tanh,
-  silu,
-  swish = silu,
-  sigmoid,
-  tanh,
-  hardswish,
-  hardsigmoid,
-  hardtanh,  ///< Clamps to [a, b] = [-1, 1].
-  elu,       ///< a * (exp(x) - 1) below zero; a = 1.
-  mish,
-  softplus,  ///< log(1 + exp(a * x)) / a; a = 1.
-  exp,
-  log,
-  abs,
-  sqrt,
-  square,
-  linear,  ///< a * x + b; a = 1, b = 0.
-  // x OP a * other, with `other` broadcast; a = 1.
-  add,
-  sub,
-  mul,
-  div,
-  min,
-  max,
+  FUSIUM_POST_OPS(FUSIUM_ENUMERATOR)  //
   accumulate,  ///< x + a * (what the output held before); a = 1. With a = 0 the output is not read.
+  swish = silu,
 };
 
 FUSIUM_API std::string_view to_string(Op op);

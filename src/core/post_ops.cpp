@@ -13,9 +13,6 @@ namespace {
 #define FUSIUM_INFO(name, parameters, a, b) OpInfo{#name, parameters, a, b},
 constexpr std::array kOps{FUSIUM_POST_OPS(FUSIUM_INFO) OpInfo{"accumulate", 1, 1, 0}};
 
-#define FUSIUM_AGREES(name, ...) static_assert(static_cast<int>(Op::name) == static_cast<int>(PostKind::name));
-FUSIUM_POST_OPS(FUSIUM_AGREES)
-
 }  // namespace
 
 const OpInfo& info_of(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
