@@ -212,15 +212,15 @@ HWY_EXPORT(scan_rows);
 HWY_EXPORT(merge_rows);
 
 void store_rows(const NewTokens& source, const CacheWriter& writer, i64 begin, i64 end) {
-  HWY_DYNAMIC_DISPATCH(store_rows)(source, writer, begin, end);
+  FUSIUM_DISPATCH(store_rows)(source, writer, begin, end);
 }
 
 void scan_rows(const NewTokens& source, const void* data, int head, i64 begin, i64 end, Extremes* columns) {
-  HWY_DYNAMIC_DISPATCH(scan_rows)(source, data, head, begin, end, columns);
+  FUSIUM_DISPATCH(scan_rows)(source, data, head, begin, end, columns);
 }
 
 void merge_rows(const MergeProblem& problem, std::span<std::byte* const> operands, i64 begin, i64 end) {
-  HWY_DYNAMIC_DISPATCH(merge_rows)(problem, operands, begin, end);
+  FUSIUM_DISPATCH(merge_rows)(problem, operands, begin, end);
 }
 
 }  // namespace fusium::cpu

@@ -20,6 +20,7 @@ class ConvStep final : public Step {
         epilogue_(p.y, p.post),
         constant_(p.constant),
         dtype_(p.dtype()),
+        has_post_ops_(!p.post.empty()),
         threads_(threads) {
     ScratchLayout layout = method_->scratch;
     epilogue_scratch_ = layout.reserve(1, Epilogue::kScratchBytes);
@@ -60,6 +61,7 @@ class ConvStep final : public Step {
                           .same_box = last >= input - group && last < input - group + blocking_.groups,
                           .same_input = last == input,
                           .x = {arguments.operands[ConvProblem::kX], dtype_},
+                          .y = {arguments.operands[ConvProblem::kY], sum_type(dtype_)},
                           .weight = {arguments.operands[ConvProblem::kWeight], dtype_},
                           .packed = {packed, sum_type(dtype_)},
                           .scratch = arguments.workspace + worker * thread_bytes_};
@@ -69,6 +71,7 @@ class ConvStep final : public Step {
       sums.origin[ConvProblem::kChannel] = group * blocking_.channels + channel;
       sums.size[ConvProblem::kChannel] = task.channels;
       method_->compute(task, sums);
+      if (method_->writes_y && !has_post_ops_) return;
       epilogue_.run(sums, arguments.operands[ConvProblem::kY], arguments.operands.subspan(ConvProblem::kFirstOther),
                     task.scratch + epilogue_scratch_);
     });
@@ -87,6 +90,7 @@ class ConvStep final : public Step {
   Epilogue epilogue_;
   std::shared_ptr<ConstantStore> constant_;  ///< Owns packed_.
   DType dtype_;
+  bool has_post_ops_;
   int threads_;
   std::byte* packed_ = nullptr;
   i64 epilogue_scratch_ = 0;
@@ -110,6 +114,16 @@ PixelGrid pixel_grid(const ConvProblem& problem, i64 pixels, i64 widest, const P
   return grid;
 }
 
+bool can_sum_in_y(const ConvProblem& p, i64 channels, int lanes) {
+  // An operand that differs from pixel to pixel may be y itself, as it was before.
+  const auto spares_y = [](const PostStep& step) {
+    return !step.keeps() && (!is_binary(step.kind) || pixel_strides(step.other) == Pixels{});
+  };
+  return p.y.dtype == sum_type(p.dtype()) && !p.transposed && p.y.strides[ConvProblem::kChannel] == 1 &&
+         channels % lanes == 0 && p.y.bytes() <= std::numeric_limits<int>::max() &&
+         p.y.elements() > p.y.shape[ConvProblem::kChannel] && std::ranges::all_of(p.post, spares_y);
+}
+
 std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm& algorithm, const Blocking& blocking,
                                 int threads) {
   return std::make_unique<ConvStep>(problem, algorithm, blocking, threads);
@@ -117,16 +131,18 @@ std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm&
 
 Refusal check(const ConvProblem&) { return std::nullopt; }
 
+ConvChoice choose_method(const ConvProblem& problem, int threads) {
+  ConvChoice best{.algorithm = &kDirect, .blocking = {}};
+  for (const ConvAlgorithm* algorithm : kConvAlgorithms) {
+    if (const Blocking blocking = algorithm->plan(problem, threads); blocking.cycles < best.blocking.cycles)
+      best = {.algorithm = algorithm, .blocking = blocking};
+  }
+  return best;
+}
+
 std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads) {
   if (problem.x.elements() == 0) return prepare_empty_sum(problem, threads);
-  const ConvAlgorithm* best = &kDirect;
-  Blocking blocking;
-  for (const ConvAlgorithm* algorithm : kConvAlgorithms) {
-    if (const Blocking other = algorithm->plan(problem, threads); other.cycles < blocking.cycles) {
-      best = algorithm;
-      blocking = other;
-    }
-  }
+  const auto [best, blocking] = choose_method(problem, threads);
   if (threads > 1 && blocking.cycles * threads < kWorthThreads) return prepare(problem, 1);
   return make_step(problem, *best, blocking, threads);
 }

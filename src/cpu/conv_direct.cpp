@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "cpu/amx.hpp"
 #include "cpu/conv_method.hpp"
 #include "cpu/panels.hpp"
 
@@ -12,60 +13,83 @@ namespace fusium::cpu {
 namespace {
 
 constexpr i64 kMostPixels = 3 << 10;
-constexpr i64 kPatchBytes = 224 << 10;
-constexpr i64 kSumBytes = 224 << 10;
-/// The steps that are summed in registers: 24 KB of AVX2's weights. Starting again from zero also keeps long sums
-/// accurate.
-constexpr i64 kMostSteps = 384;
 /// Bounds a panel that is packed on the way.
 constexpr i64 kMostDepth = 2304;
 constexpr i64 kMostOffsets = 1 << 15;
 /// With no more boxes than this, packing a panel for each into L1 is cheaper than a trip of all weights through memory.
 constexpr i64 kFewBoxes = 3;
 
-ProductKernels kernels_for(const ConvProblem& p) { return product_kernels(p.dtype(), p.in_channels() % 2 == 0); }
+/// For a patch, and again for the sums. AVX-512 comes with 1 MB of L2, and AMX with 2 MB.
+i64 block_bytes(const ProductKernels& kernels) { return (kernels.amx() ? 800 : kernels.lanes >= 16 ? 352 : 224) << 10; }
+
+/// The steps that are summed in registers: 24 KB of AVX2's weights. Starting again from zero also keeps long sums
+/// accurate.
+i64 most_steps(const ProductKernels& kernels) { return kernels.amx() ? 768 : 384; }
+
+ProductKernels kernels_for(const ConvProblem& p) {
+  const ProductKernels kernels = product_kernels(p.dtype(), p.in_channels() % 2 == 0);
+  // With fewer channels, AMX would multiply little but zeros.
+  return kernels.amx() && p.in_channels() < 6 ? product_kernels(p.dtype(), false) : kernels;
+}
+
+/// The words of a pixel.
+i64 words_of(const ConvProblem& p, const ProductKernels& kernels) { return p.in_channels() / (kernels.pairs ? 2 : 1); }
 
 bool packs_ahead(const ConvProblem& p, const Blocking& blocking) {
   return p.constant != nullptr || blocking.pixels.count() > kFewBoxes;
 }
 
-/// Whether x is a patch as it lies: a matrix of the sum type, whose boxes a Row can span, and whose rows do not all
-/// fall into one set of L1.
-bool reads_in_place(const ConvProblem& p) {
+/// Whether x is a patch as it lies: a matrix of the kernel's words, whose boxes a Row can span, and whose rows do not
+/// all fall into one set of L1. AMX needs whole squares, in whole cache lines.
+bool reads_in_place(const ConvProblem& p, const ProductKernels& kernels, const Blocking& b) {
   const i64 pitch = p.x.strides[ConvProblem::kWidth];
-  return p.pointwise() && p.dtype() == sum_type(p.dtype()) && p.x.strides[ConvProblem::kChannel] == 1 &&
-         p.x.elements() == p.x.shape[ConvProblem::kWidth] * p.x.shape[ConvProblem::kChannel] &&
-         pitch <= std::numeric_limits<int>::max() / kMostPixels && pitch * size_of(p.dtype()) % 4096 != 0;
+  const i64 bytes = pitch * static_cast<i64>(size_of(p.dtype()));
+  const bool has_words = kernels.pairs ? bytes % 4 == 0 && p.x.alignment >= 4 : p.dtype() == sum_type(p.dtype());
+  if (kernels.amx() && (p.in_channels() % (2 * kAmxSide) != 0 || bytes % 64 != 0 ||
+                        b.pixels.box[ConvProblem::kWidth] < kAmxSide || (bytes % 2048 == 0 && b.range > 128)))
+    return false;
+  return has_words && p.pointwise() && p.x.strides[ConvProblem::kChannel] == 1 &&
+         p.x.elements() == p.x.shape[ConvProblem::kWidth] * p.x.shape[ConvProblem::kChannel] && pitch > 0 &&
+         pitch <= std::numeric_limits<int>::max() / kMostPixels && bytes % 4096 != 0;
 }
 
-Pitches patch_pitches(const ConvProblem& p, const ProductKernels& kernels, const Patch& patch, i64 chunk) {
-  if (reads_in_place(p)) return {.pixel = p.x.strides[ConvProblem::kWidth], .channel = 1};
+Pitches patch_pitches(const ConvProblem& p, const ProductKernels& kernels, const Blocking& b, const Patch& patch) {
+  if (reads_in_place(p, kernels, b))
+    return {.pixel = p.x.strides[ConvProblem::kWidth] / (kernels.pairs ? 2 : 1), .channel = 1};
   // Too few channels to fill a vector are staged faster as planes, if that is how x has them.
   const bool planes = p.in_channels() < kernels.lanes && p.x.strides[ConvProblem::kWidth] == 1 && !kernels.pairs;
-  return planes ? Pitches{.pixel = 1, .channel = patch.pixels()} : Pitches{.pixel = staggered(chunk), .channel = 1};
+  return planes ? Pitches{.pixel = 1, .channel = patch.pixels()}
+                : Pitches{.pixel = staggered(round_up(b.chunk, kernels.unit)), .channel = 1};
 }
 
 class Direct final : public ConvMethod {
  public:
-  Direct(const ConvProblem& p, const Blocking& blocking, const ProductKernels& kernels, bool ahead)
+  Direct(const ConvProblem& p, const Blocking& blocking, const ProductKernels& kernels, bool ahead, bool may_write_y)
       : kernels_(kernels),
         patch_(p, blocking.pixels.box),
-        packer_(p, patch_, kernels_.pairs),
+        packer_(p, patch_, kernels.pairs, kernels.unit),
         type_(sum_type(p.dtype())),
         panels_{p.groups(), p.out_channels(), kernels.lanes, kernels.panel},
-        chunk_(blocking.chunk),
+        // Where the weight's rows run along the output channels, a single panel would read a scrap of each.
+        pieces_{.shape = {panels_.count(), packer_.inputs()},
+                .box = p.weight.strides[ConvProblem::kOut] == 1 ? Grid<2>::Index{16, 32}
+                                                                : Grid<2>::Index{1, packer_.inputs()}},
+        chunk_(round_up(blocking.chunk, kernels.unit)),
         channel_stride_(p.x.strides[ConvProblem::kChannel] * (kernels_.pairs ? 2 : 1)),
-        in_place_(reads_in_place(p)),
-        pitches_(patch_pitches(p, kernels, patch_, chunk_)),
+        y_strides_(pixel_strides(p.y)),
+        words_(words_of(p, kernels)),
+        in_place_(reads_in_place(p, kernels, blocking)),
+        pitches_(patch_pitches(p, kernels, blocking, patch_)),
         patch_elements_(in_place_ ? 0 : patch_.pixels() * greater(pitches_.pixel, chunk_)),
-        offsets_(tap_offsets(packer_.taps(), chunk_, pitches_)) {
+        offsets_(tap_offsets(packer_.taps(), chunk_, pitches_, kernels.unit)) {
     const i64 pixels = blocking.pixels.box_volume();
-    patch_at_ = scratch.reserve(patch_elements_, size_of(type_));
-    sums_at_ = scratch.reserve(pixels * sum_pitch(blocking.range), size_of(type_));
+    patch_at_ = scratch.reserve(patch_elements_ + (kernels.unit - 1) * pitches_.pixel, size_of(type_));
+    writes_y = may_write_y && can_sum_in_y(p, p.out_channels(), kernels.lanes);
+    sums_at_ = scratch.reserve(writes_y ? 0 : pixels * sum_pitch(blocking.range), size_of(type_));
     rows_at_ = scratch.reserve(pixels, sizeof(Row));
     if (ahead) {
       packing = {.format = packer_.format("panels", kernels_.panel, kernels_.lanes),
-                 .pieces = panels_.count(),
+                 .pieces = pieces_.count(),
                  .elements = panels_.total_width() * packer_.depth()};
     } else {
       panel_at_ = scratch.reserve(chunk_ * packer_.taps().phases[0].count * panels_.at(0).width, size_of(type_));
@@ -73,26 +97,33 @@ class Direct final : public ConvMethod {
   }
 
   void pack(i64 piece, Elements weight, Elements packed) const override {
-    const Panel panel = panels_.at(piece);
-    packer_.pack(weight, panel, packed + panels_.start(panel) * packer_.depth());
+    const auto [first, size] = pieces_.at(piece);
+    for (i64 index = first[0]; index < first[0] + size[0]; ++index) {
+      const Panel panel = panels_.at(index);
+      for (const Phase& phase : packer_.taps().phases)
+        packer_.pack(weight, panel, phase, first[1], size[1], packed + start_of(panel, phase, first[1]));
+    }
   }
 
   void compute(const ConvTask& task, Block& block) const override {
     Elements patch{task.scratch + patch_at_, type_};
-    const Elements sums{task.scratch + sums_at_, type_};
+    const Elements sums = writes_y ? task.y + (dot(task.box.origin, y_strides_) + block.origin[ConvProblem::kChannel])
+                                   : Elements{task.scratch + sums_at_, type_};
     auto* const rows = reinterpret_cast<Row*>(task.scratch + rows_at_);
-    const Pixels strides = dense_strides(task.box.size, sum_pitch(task.channels));
+    const Pixels strides = writes_y ? y_strides_ : dense_strides(task.box.size, sum_pitch(task.channels));
     set_sums(block, sums, strides, 1);
     if (patch_.has_gaps()) std::memset(sums.data, 0, task.box.size[0] * strides[0] * size_of(type_));
     if (!task.same_box) patch_.clear(task.box, patch, patch_elements_);
 
-    const i64 inputs = packer_.inputs();
-    for (i64 input = 0; input < inputs; input += chunk_) {
-      const Elements x = task.x + (task.group * inputs + input) * channel_stride_;
+    const AmxScope scope(kernels_.amx());
+    for (i64 input = 0; input < words_; input += chunk_) {
+      const Elements x = task.x + (task.group * words_ + input) * channel_stride_;
       if (in_place_) {
-        patch = x + task.box.origin[ConvProblem::kWidth] * pitches_.pixel;
-      } else if (!task.same_input || chunk_ < inputs) {
-        patch_.stage(task.box, x, lesser(chunk_, inputs - input), kernels_.pairs, patch, pitches_);
+        patch = Elements{x.data, type_} + task.box.origin[ConvProblem::kWidth] * pitches_.pixel;
+      } else if (!task.same_input || chunk_ < words_) {
+        const i64 words = lesser(chunk_, words_ - input);
+        if (words % kernels_.unit != 0) std::memset(patch.data, 0, patch_elements_ * size_of(type_));
+        patch_.stage(task.box, x, words, kernels_.pairs, patch, pitches_);
       }
       for (const Phase& phase : packer_.taps().phases) {
         const int count = patch_.list_rows(patch_.outputs(task.box, phase), pitches_.pixel, strides, rows);
@@ -104,7 +135,9 @@ class Direct final : public ConvMethod {
                   .offsets = &offsets_[phase.begin * chunk_],
                   .steps = 0,
                   .weights = {},
-                  .sums = sums});
+                  .sums = sums,
+                  .x_pitch = static_cast<int>(pitches_.pixel),
+                  .x_ends = in_place_});
       }
     }
   }
@@ -112,12 +145,17 @@ class Direct final : public ConvMethod {
  private:
   [[nodiscard]] i64 sum_pitch(i64 channels) const { return staggered(round_up(channels, kernels_.lanes)); }
 
+  /// In the packed weight.
+  [[nodiscard]] i64 start_of(const Panel& panel, const Phase& phase, i64 input) const {
+    return panels_.start(panel) * packer_.depth() +
+           (phase.begin * packer_.inputs() + input * phase.count) * panel.width;
+  }
+
   /// One chunk of one phase, against each of the task's panels.
   void multiply(const ConvTask& task, const Phase& phase, i64 input, const Product& whole) const {
     const i64 inputs = lesser(chunk_, packer_.inputs() - input);
     const i64 depth = inputs * phase.count;
-    const i64 steps = even_piece(depth, kMostSteps);
-    const i64 first_row = phase.begin * packer_.inputs() + input * phase.count;
+    const i64 steps = even_piece(depth, most_steps(kernels_), kernels_.unit);
     for (i64 channel = 0; channel < task.channels; channel += kernels_.panel) {
       const Panel panel = panels_.at(task.group, task.channel + channel);
       Elements weights{task.scratch + panel_at_, type_};
@@ -125,7 +163,7 @@ class Direct final : public ConvMethod {
       if (task.packed.data == nullptr) {
         packer_.pack(task.weight, panel, phase, input, inputs, weights);
       } else {
-        weights = task.packed + (panels_.start(panel) * packer_.depth() + first_row * panel.width);
+        weights = task.packed + start_of(panel, phase, input);
         next_panel = weights + packer_.depth() * panel.width;
       }
       Product product = whole;
@@ -145,8 +183,11 @@ class Direct final : public ConvMethod {
   PanelPacker packer_;
   DType type_;
   PanelGrid panels_;
+  Grid<2> pieces_;  ///< Panels by input channels.
   i64 chunk_;
   i64 channel_stride_;
+  Pixels y_strides_;
+  i64 words_;
   bool in_place_;
   Pitches pitches_;
   i64 patch_elements_;
@@ -159,10 +200,9 @@ class Direct final : public ConvMethod {
 
 double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Blocking& b, const Patch& patch,
                  int threads) {
-  const double inputs = kernels.pairs ? p.in_channels() / 2.0 : p.in_channels();
+  const double inputs = round_up(words_of(p, kernels), kernels.unit);
   const double chunks = std::ceil(inputs / b.chunk);
   const double vectors = ceil_div(b.range, kernels.lanes);
-  const double panels = ceil_div(b.range, kernels.panel);
   double phases = 1;
   double rows = 1;  // In a phase.
   for (int i = 0; i < 4; ++i) {
@@ -171,15 +211,28 @@ double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Bloc
   }
   const double depth =
       inputs * p.taps() * phases / (patch.axis(1).phases() * patch.axis(2).phases() * patch.axis(3).phases());
-  const double tiles = std::ceil(rows / kernels.tile_rows) * panels;
-  const double products = depth * greater(rows * vectors * cost::kMultiplyAdd, tiles * cost::kLatency) +
-                          tiles * phases * chunks * std::ceil(depth / phases / chunks / kMostSteps) * cost::kCall;
+  if (kernels.amx()) {
+    // Its squares also cover what lies between the lines of a box.
+    const i64 width = ceil_div(b.pixels.box[3], patch.axis(3).output_step());
+    rows = rows / width * lesser(patch.axis(3).length, round_up(width, kAmxSide));
+  }
+  const double pieces = phases * chunks * std::ceil(depth / phases / chunks / most_steps(kernels));
+  double products = cost::products(kernels, rows, b.range, depth, pieces);
+  if (kernels.amx()) {
+    // It waits for every line that it stores to, so it gains from sums that fit L1, and loses much if L2 overflows.
+    const double sum_bytes = b.pixels.box_volume() * vectors * 64;
+    const double block = sum_bytes + patch.volume() * b.chunk * sizeof(float);
+    products += rows * vectors * pieces * (sum_bytes > 32 << 10 ? 4 : 0);
+    products *= 1 + 0.2 * block / (1 << 20);
+  }
   const double bytes = depth * vectors * kernels.lanes * static_cast<double>(size_of(sum_type(p.dtype())));
-  const double multiplying = packs_ahead(p, b) ? cost::streaming(products, bytes, bytes * b.ranges() * b.groups)
-                                               : products + depth * vectors * 2 * cost::kTranspose;
+  const double multiplying = packs_ahead(p, b)
+                                 ? cost::streaming(products, bytes, bytes * b.ranges() * b.groups, threads)
+                                 : products + depth * vectors * 2 * cost::kTranspose;
   // Each piece of a row begins with a wait for memory.
   const double staging = patch.volume() *
-                         (inputs / kernels.lanes * cost::stage(p, kernels.lanes) + (chunks - 1) * cost::kCall + 2) /
+                         (inputs / kernels.lanes * cost::stage(p, kernels.lanes) +
+                          inputs * 3 * cost::shared_byte(threads) + (chunks - 1) * cost::kCall + 2) /
                          (chunks > 1 ? 1 : lesser<double>(b.ranges(), b.rounds(threads)));
   const double finishing = cost::finish(p, b, kernels.lanes);
   const double packing =
@@ -188,46 +241,43 @@ double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Bloc
 }
 
 /// The most input channels in a chunk, whatever room the patch has.
-i64 most_inputs(const ConvProblem& p, const Blocking& b, const Patch& patch) {
+i64 most_inputs(const ConvProblem& p, const Patch& patch) {
   i64 taps = 1;  // In the largest phase.
   for (int i = 1; i < 4; ++i) taps *= ceil_div(patch.axis(i).axis.taps, patch.axis(i).tap_step());
-  // Where the weight's rows run along the output channels and reading it is all the cost, a chunk is as many rows as
-  // the processor follows at once.
-  const bool streams_rows =
-      !packs_ahead(p, b) && p.weight.strides[ConvProblem::kOut] == 1 && b.pixels.box_volume() <= 16;
-  return lesser((streams_rows ? 16 : kMostDepth) / taps, kMostOffsets / p.taps());
+  return lesser(kMostDepth / taps, kMostOffsets / p.taps());
 }
 
 Blocking plan(const ConvProblem& p, int threads) {
   const ProductKernels kernels = kernels_for(p);
   const auto word = static_cast<i64>(size_of(sum_type(p.dtype())));
-  const i64 inputs = p.in_channels() / (kernels.pairs ? 2 : 1);
+  const i64 inputs = round_up(words_of(p, kernels), kernels.unit);
+  const i64 room = block_bytes(kernels);
   const i64 narrowest = lesser<i64>(kernels.panel, round_up(p.out_channels(), kernels.lanes));
   Blocking best;
   i64 last_volume = 0;
   for (i64 pixels = kMostPixels; pixels > 0; pixels /= 2) {
     Blocking b{.pixels = pixel_grid(p, pixels, 256), .groups = p.groups(), .channels = p.out_channels()};
     const i64 volume = b.pixels.box_volume();
-    if (std::exchange(last_volume, volume) == volume || volume * narrowest * word > kSumBytes) continue;
+    if (std::exchange(last_volume, volume) == volume || volume * narrowest * word > room) continue;
     const Patch patch(p, b.pixels.box);
-    const auto fitting = static_cast<i64>(kPatchBytes / (patch.volume() * word));
-    if (fitting == 0 && volume > 1) continue;
-    const i64 most = lesser(fitting, most_inputs(p, b, patch));
-    b.chunk = most >= inputs ? inputs : even_piece(inputs, most, most >= 16 ? 16 : 1);
+    const auto fitting = static_cast<i64>(room / (patch.volume() * word));
+    if (fitting < kernels.unit && volume > 1) continue;
+    const i64 most = lesser(fitting, most_inputs(p, patch));
+    b.chunk = most >= inputs ? inputs : even_piece(inputs, most, most >= 16 ? 16 : kernels.unit);
     const double before = best.cycles;
-    for (i64 range = kSumBytes / (volume * word);; range = b.range / 2) {
+    for (i64 range = room / (volume * word);; range = b.range / 2) {
       b.range = lesser(even_piece(b.channels, range, kernels.panel), b.channels);
       b.cycles = cycles_of(p, kernels, b, patch, threads);
       if (b.cycles < best.cycles) best = b;
-      if (b.range <= kernels.panel || b.tasks() >= 16 * threads) break;
+      if (b.range <= kernels.panel || (b.tasks() >= 16 * threads && !kernels.amx())) break;
     }
-    if (best.cycles == before && b.pixels.count() >= 16 * threads && b.chunk == inputs) break;
+    if (best.cycles == before && b.pixels.count() >= 16 * threads && b.chunk == inputs && !kernels.amx()) break;
   }
   return best;
 }
 
 std::unique_ptr<ConvMethod> make(const ConvProblem& p, const Blocking& blocking) {
-  return std::make_unique<Direct>(p, blocking, kernels_for(p), packs_ahead(p, blocking));
+  return std::make_unique<Direct>(p, blocking, kernels_for(p), packs_ahead(p, blocking), true);
 }
 
 }  // namespace
@@ -235,7 +285,7 @@ std::unique_ptr<ConvMethod> make(const ConvProblem& p, const Blocking& blocking)
 const ConvAlgorithm kDirect{.plan = plan, .make = make};
 
 std::unique_ptr<ConvMethod> make_unpacked_direct(const ConvProblem& problem, const Blocking& blocking) {
-  return std::make_unique<Direct>(problem, blocking, product_kernels(problem.dtype(), false), false);
+  return std::make_unique<Direct>(problem, blocking, product_kernels(problem.dtype(), false), false, false);
 }
 
 }  // namespace fusium::cpu

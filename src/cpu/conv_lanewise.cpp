@@ -1,30 +1,19 @@
-// Convolutions whose groups have too few output channels to fill a vector: depthwise ones above all. Every lane has an
+// Convolutions whose groups have too few output channels to fill a vector. Every lane has an
 // input of its own, and the lanes are either output channels of several groups or neighbouring pixels.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <utility>
 
-#include "cpu/conv_method.hpp"
+#include "cpu/conv_lines.hpp"
 #include "cpu/panels.hpp"
 
 namespace fusium::cpu {
 namespace {
 
-/// A sum stays in one register throughout; longer ones would lose too many digits.
-constexpr i64 kMostSteps = 2048;
 constexpr double kPatchBytes = 160 << 10;
 constexpr double kSumBytes = 256 << 10;
 constexpr int kMostLanes = 16;
-/// How many taps along an axis read neighbours, and can share their loads.
-int run_along(const ConvProblem& p, int axis) {
-  const ConvAxis& along = p.axes[axis];
-  if (p.transposed || along.stride > 1 || along.dilation > 1) return 1;
-  for (const int run : {7, 5, 3}) {
-    if (along.taps % run == 0) return run;
-  }
-  return 1;
-}
 
 class Lanewise : public ConvMethod {
  public:
@@ -38,7 +27,7 @@ class Lanewise : public ConvMethod {
   Lanewise(const ConvProblem& p, const Blocking& blocking, bool channel_lanes)
       : kernels_(product_kernels(p.dtype(), false)),
         patch_(p, blocking.pixels.box),
-        packer_(p, patch_, false),
+        packer_(p, patch_),
         type_(sum_type(p.dtype())),
         width_(channel_lanes ? kernels_.lanes : 1),
         outputs_(p.y.shape[ConvProblem::kChannel]),
@@ -92,8 +81,6 @@ class Lanewise : public ConvMethod {
   ProductKernels::Lanewise::value_type kernel_;
 };
 
-bool is_depthwise(const ConvProblem& p) { return p.in_channels() == 1 && p.out_channels() == 1; }
-
 /// The most input channels that a vector of output channels reads.
 i64 inputs_per_vector(const ConvProblem& p, int lanes) {
   return lesser(lanes / p.out_channels() + (lanes % p.out_channels() == 0 ? 0 : 2), p.groups()) * i64{p.in_channels()};
@@ -103,9 +90,8 @@ class ChannelLanes final : public Lanewise {
  public:
   ChannelLanes(const ConvProblem& p, const Blocking& blocking)
       : Lanewise(p, blocking, true),
-        spreads_(!is_depthwise(p)),
         staged_pitch_(blocking.chunk),
-        staged_at_(spreads_ ? scratch.reserve(patch_.pixels() * staged_pitch_, size_of(type_)) : planes_at_),
+        staged_at_(scratch.reserve(patch_.pixels() * staged_pitch_, size_of(type_))),
         sums_at_(scratch.reserve(blocking.pixels.box_volume() * staggered(round_up(blocking.range, width_)),
                                  size_of(type_))) {}
 
@@ -137,7 +123,6 @@ class ChannelLanes final : public Lanewise {
     const i64 first = first_input_of(output);
     patch_.stage(task.box, task.x + first * channel_stride_, inputs_of(output, lanes), false, staged.start,
                  {staged_pitch_, 1});
-    if (!spreads_) return;
     std::array<int, kMostLanes> sources{};
     for (i64 lane = 0; lane < width_; ++lane)
       sources[lane] = static_cast<int>(first_input_of(output + lesser(lane, lanes - 1)) - first);
@@ -145,7 +130,6 @@ class ChannelLanes final : public Lanewise {
                     pitches_.channel);
   }
 
-  bool spreads_;
   i64 staged_pitch_;
   i64 staged_at_;
   i64 sums_at_;
@@ -197,7 +181,7 @@ class PixelLanes final : public Lanewise {
 template <class Consider>
 Blocking best_box(const ConvProblem& p, int lanes, i64 widest, const Pixels& unit, const Consider& consider) {
   Blocking best;
-  if (i64{p.taps()} * p.in_channels() > kMostSteps || p.out_channels() > lanes) return best;
+  if (i64{p.taps()} * p.in_channels() > kMostLineSteps || p.out_channels() > lanes) return best;
   for (i64 pixels = 4096; pixels >= 16; pixels /= 2) {
     Blocking b{.pixels = pixel_grid(p, pixels, widest, unit), .channels = p.y.shape[ConvProblem::kChannel]};
     consider(b, Patch(p, b.pixels.box));
@@ -206,31 +190,21 @@ Blocking best_box(const ConvProblem& p, int lanes, i64 widest, const Pixels& uni
   return best;
 }
 
-/// For a line of `count` vectors. Without runs each multiply-add needs a load, which `load_cycles` is the cost of.
-double line_cycles(double steps, double count, int run, double load_cycles, double plane_bytes) {
-  const double tiles = std::ceil(count / kLineTile);
-  const double loads = (count + tiles * (2 * run - 1)) / run * load_cycles;
-  const double spilled = plane_bytes > 32 << 10 ? 1.1 : 1;  // From L1.
-  return steps * std::max({count * cost::kMultiplyAdd, loads, tiles * cost::kLatency}) * spilled +
-         tiles * cost::kCall / 2;
-}
-
 Blocking plan_channel_lanes(const ConvProblem& p, int threads) {
   const int lanes = product_kernels(p.dtype(), false).lanes;
   const auto word = static_cast<double>(size_of(sum_type(p.dtype())));
-  return best_box(p, lanes, 64, {1, 1, 1, 1}, [&](Blocking& b, const Patch& patch) {
+  return best_box(p, lanes, 2 * kLineTile, {1, 1, 1, 1}, [&](Blocking& b, const Patch& patch) {
     const bool channels_last = p.y.strides[ConvProblem::kChannel] == 1;
-    b.chunk = is_depthwise(p) ? lanes : inputs_per_vector(p, lanes);
+    b.chunk = inputs_per_vector(p, lanes);
     const double pixels = b.pixels.box_volume();
     const double plane_bytes = patch.volume() * p.in_channels() * lanes * word;
-    if (greater(plane_bytes, patch.volume() * b.chunk * word) > kPatchBytes) return;
+    if (greater(plane_bytes, patch.volume() * b.chunk * word) > kPatchBytes / (pixels > 64 ? 2 : 1)) return;
     // Where channels are last, the more of them a task has, the longer the runs that it reads and writes.
     const i64 share = ceil_div(b.channels, ceil_div<i64>(threads, b.pixels.count()));
     const i64 most = channels_last ? lesser(share, static_cast<i64>(kSumBytes / (pixels * word))) : 1;
     b.range = lesser(even_piece(b.channels, most, kMostLanes), b.channels);
     const double per_spread = b.chunk <= lanes + p.in_channels() ? 1.5 : lanes;
-    const double staging =
-        b.chunk * cost::stage(p, lanes) / lanes + (is_depthwise(p) ? 0 : p.in_channels() * per_spread);
+    const double staging = b.chunk * cost::stage(p, lanes) / lanes + p.in_channels() * per_spread;
     double steps = static_cast<double>(p.taps()) * p.in_channels();
     for (int i = 1; i < 4; ++i) steps /= patch.axis(i).output_step();
     const double width = b.pixels.box[3];

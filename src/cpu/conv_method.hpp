@@ -2,15 +2,22 @@
 // also packs the weights and applies the post-ops.
 #pragma once
 
+#include <cmath>
 #include <limits>
 #include <memory>
 #include <string>
 
 #include "core/engine.hpp"
 #include "cpu/epilogue.hpp"
+#include "cpu/instruction_sets.hpp"
 #include "cpu/product_kernels.hpp"
 
 namespace fusium::cpu {
+
+/// The tasks of the busiest thread. Many threads never quite keep pace, and then wait for part of a task.
+inline double rounds_of(i64 tasks, int threads) {
+  return static_cast<double>(ceil_div(tasks, threads)) + (threads > 2 ? 0.25 : 0);
+}
 
 /// A task is a box of pixels, a group, and a range of that group's output channels, the last running fastest.
 struct Blocking {
@@ -24,8 +31,7 @@ struct Blocking {
 
   [[nodiscard]] i64 ranges() const { return ceil_div(channels, range); }
   [[nodiscard]] i64 tasks() const { return pixels.count() * groups * ranges(); }
-  /// The tasks of the busiest thread.
-  [[nodiscard]] double rounds(int threads) const { return static_cast<double>(ceil_div(tasks(), threads)); }
+  [[nodiscard]] double rounds(int threads) const { return rounds_of(tasks(), threads); }
 };
 
 struct ConvTask {
@@ -36,6 +42,7 @@ struct ConvTask {
   bool same_box;    ///< As in this thread's last task, whose scratch is as it left it.
   bool same_input;  ///< The box and the group.
   Elements x;
+  Elements y;  ///< Only for a method that writes_y.
   Elements weight;
   Elements packed;  ///< Null if the weight is not packed ahead.
   std::byte* scratch;
@@ -68,11 +75,12 @@ class ConvMethod {
   virtual ~ConvMethod() = default;
   /// Packs one piece. `packed` is the start of the whole form.
   virtual void pack(i64 piece, Elements weight, Elements packed) const = 0;
-  /// Leaves the sums in the task's scratch, and sets `values` and `strides` to them.
+  /// Leaves the sums in the task's scratch or in y, and sets `values` and `strides` to them.
   virtual void compute(const ConvTask& task, Block& sums) const = 0;
 
   Packing packing;
   ScratchLayout scratch;
+  bool writes_y = false;
 };
 
 struct ConvAlgorithm {
@@ -86,13 +94,27 @@ std::unique_ptr<ConvMethod> make_method(const ConvProblem& problem, const Blocki
 }
 
 extern const ConvAlgorithm kDirect;
+extern const ConvAlgorithm kPixelPanels;
 extern const ConvAlgorithm kWinogradSquares;
 extern const ConvAlgorithm kWinogradLines;
 extern const ConvAlgorithm kChannelLanes;
+extern const ConvAlgorithm kDepthwise;
 extern const ConvAlgorithm kPixelLanes;
 extern const ConvAlgorithm kFewRows;
-inline constexpr std::array kConvAlgorithms{&kDirect,       &kWinogradSquares, &kWinogradLines,
-                                            &kChannelLanes, &kPixelLanes,      &kFewRows};
+extern const ConvAlgorithm kScatter;
+inline constexpr std::array kConvAlgorithms{&kDirect,        &kPixelPanels,  &kWinogradSquares,
+                                            &kWinogradLines, &kChannelLanes, &kDepthwise,
+                                            &kPixelLanes,    &kFewRows,      &kScatter};
+
+struct ConvChoice {
+  const ConvAlgorithm* algorithm;
+  Blocking blocking;
+};
+/// The cheapest.
+ConvChoice choose_method(const ConvProblem& problem, int threads);
+
+/// Whether y can take vectors of sums, for runs of `channels`. The stores then overlap with the products.
+bool can_sum_in_y(const ConvProblem& problem, i64 channels, int lanes);
 
 /// The step that runs a blocking of `algorithm`'s.
 std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm& algorithm, const Blocking& blocking,
@@ -108,7 +130,18 @@ constexpr double kCopy = 2;           ///< A vector, from L2 or beyond.
 constexpr double kTranspose = 4;      ///< The same, turned on its way.
 constexpr double kCall = 40;          ///< Of a kernel.
 constexpr double kTask = 600;
-constexpr double kLatency = 4.5;  ///< Of a multiply-add, which a step of a tile takes at least.
+constexpr double kCacheBytes = 12 << 20;  ///< What is larger comes from memory.
+constexpr double kLatency = 4.5;          ///< Of a multiply-add, which a step of a tile takes at least.
+constexpr double kAmxStep = 1.4;          ///< Of a square of sums. It would be 1 if all operands were in L1.
+constexpr double kAmxCall = 200;          ///< Storing four squares of sums.
+
+/// The matrix main loop, for sums that are `rows` by `columns` and whose `steps` come in `pieces`.
+inline double products(const ProductKernels& kernels, double rows, i64 columns, double steps, double pieces) {
+  const double vectors = ceil_div(columns, kernels.lanes);
+  const double tiles = std::ceil(rows / kernels.tile_rows) * ceil_div(columns, kernels.panel);
+  if (kernels.amx()) return steps * std::ceil(rows / kernels.unit) * vectors * kAmxStep + tiles * pieces * kAmxCall;
+  return steps * greater(rows * vectors * kMultiplyAdd, tiles * kLatency) + tiles * pieces * kCall;
+}
 
 /// Copying a vector's worth of elements that lie `stride` apart.
 inline double gather(i64 stride, int lanes) { return stride == 1 ? kCopy : stride == 2 ? 2 * kCopy : 1.5 * lanes; }
@@ -130,10 +163,12 @@ inline double finish(const ConvProblem& p, const Blocking& b, int lanes) {
          (kCopy + kCall * lanes / static_cast<double>(greater(run, lanes)));
 }
 
+/// Fetching a byte from L3, which is further away in processors that have many cores.
+inline double shared_byte(int threads) { return threads > 4 || instruction_set().amx ? 0.18 : 0.08; }
+
 /// Products that take `cycles`, while `bytes` of weights that are `total` in all stream in behind them.
-inline double streaming(double cycles, double bytes, double total) {
-  constexpr double kCacheBytes = 12 << 20;
-  const double fetching = bytes * (total > kCacheBytes ? 0.2 : 0.08);
+inline double streaming(double cycles, double bytes, double total, int threads) {
+  const double fetching = bytes * (total > kCacheBytes ? 0.2 : shared_byte(threads));
   return greater(cycles, fetching) + lesser(cycles, fetching) / 4;
 }
 }  // namespace cost

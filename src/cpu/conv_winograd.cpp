@@ -66,6 +66,11 @@ bool packs_ahead(const ConvProblem& p, const Blocking& blocking) {
          (blocking.pixels.count() > 2 && p.weight.elements() <= p.x.elements() + p.y.elements());
 }
 
+/// How many of a strided patch's segments lie side by side in a vector, and so share their transforms: all, or one.
+i64 segments_in_vector(const ConvProblem& p, const Patch& patch, int lanes) {
+  return patch.segments() * p.in_channels() <= lanes ? patch.segments() : 1;
+}
+
 class Winograd final : public ConvMethod {
  public:
   Winograd(const ConvProblem& p, const Blocking& blocking, bool square)
@@ -73,18 +78,19 @@ class Winograd final : public ConvMethod {
         transforms_(winograd_kernels(square)),
         tiling_(p, square),
         patch_(tiling_.patch(p, blocking.pixels.box)),
-        packer_(p, patch_, false),
+        packer_(p, patch_),
         panels_{p.groups(), p.out_channels(), kernels_.lanes, kernels_.panel},
         direct_(make_unpacked_direct(p, blocking)),
         chunk_(round_up(blocking.chunk, kernels_.lanes)),
         channel_stride_(p.x.strides[ConvProblem::kChannel]),
-        images_(patch_.pixels() / tiling_.image_pixels(patch_)),
+        stacked_pixels_(patch_.pixels() / segments_in_vector(p, patch_, kernels_.lanes)),
+        images_(stacked_pixels_ / tiling_.image_pixels(patch_)),
         tile_pitch_(staggered(round_up(packer_.inputs(), kernels_.lanes))),
         image_pitch_(tiling_.tiles(blocking.pixels.box, tiling_.input_width(blocking.pixels.box)) * tile_pitch_),
         point_pitch_(staggered(images_ * image_pitch_)) {
     cut_filter();
     const i64 tiles = tiling_.output_tiles(blocking.pixels.box);
-    patch_at_ = scratch.reserve(patch_.pixels() * chunk_, sizeof(float));
+    patch_at_ = scratch.reserve(stacked_pixels_ * chunk_, sizeof(float));
     inputs_at_ = scratch.reserve(transforms_.points * point_pitch_, sizeof(float));
     products_at_ = scratch.reserve(transforms_.points * staggered(tiles * kernels_.panel), sizeof(float));
     sums_at_ = scratch.reserve(blocking.pixels.box_volume() * round_up(blocking.range, kernels_.lanes), sizeof(float));
@@ -154,8 +160,9 @@ class Winograd final : public ConvMethod {
       const i64 pixel = tap.pixel % image_pixels;
       const i64 column = pixel % row_pixels / tiling_.spacing;
       const i64 slot = pixel / row_pixels * 3 + column % kWinogradTile;
-      const i64 offset =
-          tap.pixel / image_pixels * image_pitch_ + column / kWinogradTile * tiling_.spacing * tile_pitch_;
+      const i64 offset = tap.pixel / stacked_pixels_ * packer_.inputs() +
+                         tap.pixel % stacked_pixels_ / image_pixels * image_pitch_ +
+                         column / kWinogradTile * tiling_.spacing * tile_pitch_;
       auto piece = std::ranges::find(pieces_, offset, &Piece::offset);
       if (piece == pieces_.end()) {
         piece = pieces_.insert(piece, {.offset = offset, .taps = {}});
@@ -190,11 +197,11 @@ class Winograd final : public ConvMethod {
 
   void transform_inputs(const ConvTask& task) const {
     float* const patch = floats(task, patch_at_);
-    if (!task.same_box) patch_.clear(task.box, elements(patch), patch_.pixels() * chunk_);
+    if (!task.same_box) patch_.clear(task.box, elements(patch), stacked_pixels_ * chunk_);
     for (i64 input = 0; input < packer_.inputs(); input += chunk_) {
       const i64 inputs = lesser(chunk_, packer_.inputs() - input);
       patch_.stage(task.box, task.x + (task.group * packer_.inputs() + input) * channel_stride_, inputs, false,
-                   elements(patch), {chunk_, 1});
+                   elements(patch), {chunk_, 1, stacked_pixels_ < patch_.pixels() ? inputs : 0});
       Image source{patch,
                    patch_.strides()[2] * chunk_,
                    chunk_,
@@ -264,6 +271,7 @@ class Winograd final : public ConvMethod {
   std::unique_ptr<ConvMethod> direct_;
   i64 chunk_;
   i64 channel_stride_;
+  i64 stacked_pixels_;
   i64 images_;
   i64 tile_pitch_;
   i64 image_pitch_;
@@ -290,7 +298,8 @@ double cycles_of(const ConvProblem& p, const Tiling& tiling, const Blocking& b, 
   const double pieces = tiling.square ? p.axes[0].taps : p.taps() / across.axis.taps * across.period * tiling.pieces;
   const double depth = pieces * p.in_channels();
   const double input_vectors = ceil_div(p.in_channels(), kernels.lanes);
-  const double input_tiles = patch.volume() / tiling.image_pixels(patch) * tiling.tiles(box, tiling.input_width(box));
+  const double input_tiles = patch.volume() / segments_in_vector(p, patch, kernels.lanes) / tiling.image_pixels(patch) *
+                             tiling.tiles(box, tiling.input_width(box));
   const double vector_bytes = kernels.lanes * sizeof(float);
   const double input_bytes = input_tiles * points * input_vectors * vector_bytes;
   if (input_bytes > kMostInputBytes || depth > kMostDepth || across.segments != across.period) return Blocking().cycles;
@@ -304,7 +313,7 @@ double cycles_of(const ConvProblem& p, const Tiling& tiling, const Blocking& b, 
   const double bytes = depth * vectors * points * vector_bytes;
   const double packing = depth * vectors * (transform + p.taps() / pieces * 2 * cost::kTranspose);
   const double multiplying =
-      packs_ahead(p, b) ? cost::streaming(products, bytes, bytes * b.ranges() * b.groups) : products + packing;
+      packs_ahead(p, b) ? cost::streaming(products, bytes, bytes * b.ranges() * b.groups, threads) : products + packing;
   // Fewer channels than lanes are staged one by one.
   const double staging =
       p.in_channels() < kernels.lanes ? cost::gather(0, p.in_channels()) : cost::stage(p, kernels.lanes);

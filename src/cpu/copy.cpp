@@ -4,6 +4,8 @@
 #define HWY_TARGET_INCLUDE "cpu/copy.cpp"
 #include <hwy/foreach_target.h>
 
+#include <cstring>
+
 #include "cpu/microkernel-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -20,20 +22,27 @@ struct PlainSource {
     // The second load starts one element early, so that it ends on the last one wanted.
     if (stride == 2 && count == kLanes)
       return hn::ConcatEven(kF, hn::DupOdd(whole(offset + kLanes - 1)), whole(offset));
+    if (kHasMasks && stride == 2) {
+      const int span = 2 * count - 1;
+      return hn::ConcatEven(kF, load_first(data + offset + kLanes, greater(span - kLanes, 0)),
+                            load_first(data + offset, span));
+    }
     return load(data + offset, stride, count);
   }
 };
 
+template <class T>
 struct PairSource {
-  PlainSource<bf16> halves;
+  PlainSource<T> halves;
   i64 partner;
 
   [[nodiscard]] HWY_INLINE Vec whole(i64 offset) const {
     return make_pairs(halves.whole(offset), halves.whole(offset + partner));
   }
   [[nodiscard]] HWY_INLINE Vec part(i64 offset, i64 stride, int count) const {
-    if (partner == 1 && stride == 2) {
-      return hn::BitCast(kF, hn::LoadN(hn::Repartition<bf16, Floats>(), halves.data + offset, 2 * count));
+    if constexpr (std::is_same_v<T, bf16>) {
+      if (partner == 1 && stride == 2)
+        return hn::BitCast(kF, hn::LoadN(hn::Repartition<bf16, Floats>(), halves.data + offset, 2 * count));
     }
     return make_pairs(halves.part(offset, stride, count), halves.part(offset + partner, stride, count));
   }
@@ -58,7 +67,7 @@ void copy_transposing(Source source, i64 down, i64 across, T* target, i64 pitch,
     for (int outer = 0; outer < outer_count; outer += kLanes) {
       for (int inner = 0; inner < inner_count; inner += kLanes) {
         const i64 row = greater(lesser(along_source ? inner : outer, rows - kLanes), 0);
-        const i64 column = lesser(along_source ? outer : inner, columns - kLanes);
+        const i64 column = greater(lesser(along_source ? outer : inner, columns - kLanes), 0);
         body(row * down + column * across, target + row * pitch + column);
       }
     }
@@ -73,20 +82,31 @@ void copy_transposing(Source source, i64 down, i64 across, T* target, i64 pitch,
       for (int i = 0; i < kLanes; ++i) store(square[i], corner + i * pitch);
     });
   };
-  if (rows >= kLanes && down == 1) return copy_squares([&](i64 at) FUSIUM_LAMBDA { return source.whole(at); });
-  if (rows >= kLanes) return copy_squares([&](i64 at) FUSIUM_LAMBDA { return source.part(at, 2, kLanes); });
+  const bool whole = rows >= kLanes && columns >= kLanes;
+  if (whole && down == 1) return copy_squares([&](i64 at) FUSIUM_LAMBDA { return source.whole(at); });
+  if (whole) return copy_squares([&](i64 at) FUSIUM_LAMBDA { return source.part(at, 2, kLanes); });
   const int count = lesser(rows, kLanes);
+  const int width = lesser(columns, kLanes);
   for_each_square([&](i64 offset, T* corner) FUSIUM_LAMBDA {
     Vec square[kLanes];
 #pragma GCC unroll 1
-    for (int i = 0; i < kLanes; ++i) square[i] = source.part(offset + i * across, down, count);
+    for (int i = 0; i < kLanes; ++i) square[i] = i < width ? source.part(offset + i * across, down, count) : square[0];
     transpose(square);
-    for (int i = 0; i < count; ++i) store(square[i], corner + i * pitch);
+    for (int i = 0; i < count; ++i) store(square[i], corner + i * pitch, 1, width);
   });
 }
 
 template <class T>
 void copy_singly(const Matrix& from, const Matrix& to, int rows, int columns) {
+  if (columns == 3 && from.column_stride == 1 && to.column_stride == 1) {  // The pixels of a colour image.
+    const T* source = from.start.as<T>();
+    T* target = to.start.as<T>();
+    const i64 down = from.row_stride;
+    const i64 pitch = to.row_stride;
+#pragma GCC unroll 4
+    for (i64 row = 0; row < rows; ++row) std::memcpy(target + row * pitch, source + row * down, 3 * sizeof(T));
+    return;
+  }
   if (rows > columns) return copy_singly<T>(from.transposed(), to.transposed(), columns, rows);
   for (int row = 0; row < rows; ++row) {
     const T* const source = from.start.as<T>() + row * from.row_stride;
@@ -103,6 +123,7 @@ void copy_from(Source source, const Matrix& from, const Matrix& to, int rows, in
   const i64 pitch = to.row_stride;
   T* target = to.start.as<T>();
   const bool vectors = to.column_stride == 1 && columns >= kLanes;
+  const bool masked = kHasMasks && to.column_stride == 1 && columns > 5;
   if (vectors && across == 1 && columns == kLanes) {
 #pragma GCC unroll 4
     for (i64 row = 0; row < rows; ++row) store(source.whole(row * down), target + row * pitch);
@@ -115,10 +136,12 @@ void copy_from(Source source, const Matrix& from, const Matrix& to, int rows, in
       for_each_vector(columns,
                       [&](i64 i) FUSIUM_LAMBDA { store(source.part(row * down + 2 * i, 2, kLanes), target + i); });
     }
-  } else if (vectors && (down == 1 || down == 2) && rows > 2) {
+  } else if ((vectors || (masked && across != 1 && rows * columns >= 64)) && (down == 1 || down == 2) && rows > 2) {
     copy_transposing(source, down, across, target, pitch, rows, columns);
-  } else if (from.start.dtype == to.start.dtype) {
+  } else if (std::is_same_v<Source, PlainSource<T>> && !(masked && across <= 2)) {
     copy_singly<float>(from, to, rows, columns);
+  } else if (columns < kLanes && rows > columns && !(masked && across <= 2)) {
+    copy_from<T>(source, from.transposed(), to.transposed(), columns, rows);
   } else {
     for (i64 row = 0; row < rows; ++row, target += pitch) {
       for (int i = 0; i < columns; i += kLanes) {
@@ -131,6 +154,7 @@ void copy_from(Source source, const Matrix& from, const Matrix& to, int rows, in
 }
 
 void copy_plain(const Matrix& from, const Matrix& to, int rows, int columns) {
+  if (to.column_stride != 1 && to.row_stride == 1) return copy_plain(from.transposed(), to.transposed(), columns, rows);
   if (from.start.dtype == DType::f64) return copy_singly<double>(from, to, rows, columns);
   if (to.start.dtype == DType::f32) {
     with_element_type(from.start.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
@@ -144,7 +168,25 @@ void copy_plain(const Matrix& from, const Matrix& to, int rows, int columns) {
 }
 
 void copy_paired(const Matrix& from, i64 partner, const Matrix& to, int rows, int columns) {
-  if constexpr (kHasPairs) copy_from<float>(PairSource{{from.start.as<bf16>()}, partner}, from, to, rows, columns);
+  if constexpr (kHasPairs) {
+    // Pairs that lie side by side are words already.
+    if (from.start.dtype == DType::bf16 && partner == 1 && from.column_stride == 2 && to.column_stride == 1) {
+      const hn::Repartition<bf16, Floats> halves;
+      for (i64 row = 0; row < rows; ++row) {
+        const bf16* const source = from.start.as<bf16>() + row * from.row_stride;
+        bf16* const target = (to.start + row * to.row_stride).as<bf16>();
+        int i = 0;
+        for (; i + 2 * kLanes <= 2 * columns; i += 2 * kLanes)
+          hn::StoreU(hn::LoadU(halves, source + i), halves, target + i);
+        if (i < 2 * columns)
+          hn::StoreN(hn::LoadN(halves, source + i, 2 * columns - i), halves, target + i, 2 * columns - i);
+      }
+      return;
+    }
+    if (from.start.dtype == DType::f32)
+      return copy_from<float>(PairSource<float>{{from.start.as<float>()}, partner}, from, to, rows, columns);
+    copy_from<float>(PairSource<bf16>{{from.start.as<bf16>()}, partner}, from, to, rows, columns);
+  }
 }
 
 }  // namespace
@@ -158,11 +200,11 @@ HWY_EXPORT(copy_plain);
 HWY_EXPORT(copy_paired);
 
 void copy(const Matrix& from, const Matrix& to, int rows, int columns) {
-  HWY_DYNAMIC_DISPATCH(copy_plain)(from, to, rows, columns);
+  FUSIUM_DISPATCH(copy_plain)(from, to, rows, columns);
 }
 
 void copy_pairs(const Matrix& from, i64 partner, const Matrix& to, int rows, int columns) {
-  HWY_DYNAMIC_DISPATCH(copy_paired)(from, partner, to, rows, columns);
+  FUSIUM_DISPATCH(copy_paired)(from, partner, to, rows, columns);
 }
 
 }  // namespace fusium::cpu

@@ -34,7 +34,8 @@ constexpr DType sum_type(DType dtype) { return dtype == DType::f64 ? DType::f64 
 /// Converts and transposes as needed, and touches nothing outside the two. One has the sum type of the other.
 void copy(const Matrix& from, const Matrix& to, int rows, int columns);
 
-/// Joins each bf16 of `from` with the one `partner` elements after it, into a word of `to`.
+/// Joins each element of `from` with the one `partner` after it, into a word of `to`. They are bf16, or were widened
+/// from it.
 void copy_pairs(const Matrix& from, i64 partner, const Matrix& to, int rows, int columns);
 
 }  // namespace fusium::cpu

@@ -69,6 +69,53 @@ void dots(const Matrix& x, int rows, const Matrix& weight, int outputs, int dept
   });
 }
 
+/// Adds kSteps rows of weights, scaled, to each of kRows rows of sums; or without `add`, sets them to that.
+template <int kRows, int kSteps, class T>
+HWY_NOINLINE void scaled_rows_tile(const float* x, i64 x_pitch, const T* weight, i64 weight_pitch, int outputs,
+                                   float* sums, i64 sum_pitch, bool add) {
+  Vec factors[kRows][kSteps];
+  for (int row = 0; row < kRows; ++row) {
+    for (int step = 0; step < kSteps; ++step) factors[row][step] = splat(x[row * x_pitch + step]);
+  }
+  const auto vector_at = [&](i64 output, const auto& load_at) FUSIUM_LAMBDA {
+    Vec weights[kSteps];
+    FUSIUM_UNROLL
+    for (int step = 0; step < kSteps; ++step) weights[step] = load_at(weight + step * weight_pitch + output);
+    FUSIUM_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      Vec sum = hn::Mul(factors[row][0], weights[0]);
+      FUSIUM_UNROLL
+      for (int step = 1; step < kSteps; ++step) sum = hn::MulAdd(factors[row][step], weights[step], sum);
+      float* const at = sums + row * sum_pitch + output;
+      store(add ? hn::Add(load(at), sum) : sum, at);
+    }
+  };
+  int output = 0;
+  for (; output + kLanes <= outputs; output += kLanes) {
+    FUSIUM_UNROLL
+    for (int step = kSteps; step < 2 * kSteps; ++step) prefetch(weight + step * weight_pitch + output, 1);
+    vector_at(output, [](const T* at) FUSIUM_LAMBDA { return load(at); });
+  }
+  if (output < outputs) vector_at(output, [&](const T* at) FUSIUM_LAMBDA { return load_first(at, outputs - output); });
+}
+
+void scaled_rows(const Matrix& x, int rows, const Matrix& weight, int outputs, int depth, const Matrix& sums) {
+  with_element_type(weight.start.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
+    cover<4>(0, depth, [&]<int kSteps>(int step) FUSIUM_LAMBDA {
+      cover<2>(0, rows, [&]<int kRows>(int row) FUSIUM_LAMBDA {
+        scaled_rows_tile<kRows, kSteps>(x.start.as<float>() + row * x.row_stride + step, x.row_stride,
+                                        weight.start.as<T>() + step * weight.column_stride, weight.column_stride,
+                                        outputs, sums.start.as<float>() + row * sums.row_stride, sums.row_stride,
+                                        step > 0);
+      });
+    });
+  });
+}
+
+void multiply_in_place(const Matrix& x, int rows, const Matrix& weight, int outputs, int depth, const Matrix& sums) {
+  (weight.column_stride == 1 ? dots : scaled_rows)(x, rows, weight, outputs, depth, sums);
+}
+
 }  // namespace
 }  // namespace fusium::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -76,9 +123,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace fusium::cpu {
 
-HWY_EXPORT(dots);
+HWY_EXPORT(multiply_in_place);
 void dot_products(const Matrix& x, int rows, const Matrix& weight, int outputs, int depth, const Matrix& sums) {
-  HWY_DYNAMIC_DISPATCH(dots)(x, rows, weight, outputs, depth, sums);
+  FUSIUM_DISPATCH(multiply_in_place)(x, rows, weight, outputs, depth, sums);
 }
 
 }  // namespace fusium::cpu

@@ -1,7 +1,5 @@
 #include "cpu/engine.hpp"
 
-#include <hwy/targets.h>
-
 #include "cpu/planners.hpp"
 
 namespace fusium::cpu {
@@ -25,7 +23,5 @@ const Engine& simd_engine() {
   static const SimdEngine instance;
   return instance;
 }
-
-std::string_view instruction_set() { return hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()); }
 
 }  // namespace fusium::cpu

@@ -1,5 +1,5 @@
 // A linear layer with so few rows that reading the weight is all its cost. The weight is read once, where it lies and
-// in its own type, as dot products along K.
+// in its own type, along K or along N.
 #include "cpu/conv_method.hpp"
 
 namespace fusium::cpu {
@@ -7,54 +7,86 @@ namespace {
 
 /// All of x, which each thread converts for itself, has to stay in cache.
 constexpr i64 kMostElements = 1 << 18;
+/// Along N, a sum is not split among lanes, and a longer one would lose too many digits.
+constexpr i64 kMostDepthAlongN = 1 << 14;
+
+bool along_k(const ConvProblem& p) { return p.weight.strides[ConvProblem::kIn] == 1; }
+
+bool sums_in_y(const ConvProblem& p) {
+  return !along_k(p) && can_sum_in_y(p, p.out_channels(), 16) &&
+         p.y.elements() == p.y.shape[ConvProblem::kWidth] * p.out_channels();
+}
 
 class FewRows final : public ConvMethod {
  public:
   FewRows(const ConvProblem& p, const Blocking& blocking)
       : patch_(p, blocking.pixels.box),
         depth_(p.in_channels()),
-        weight_stride_(p.weight.strides[ConvProblem::kOut]),
+        output_stride_(p.weight.strides[ConvProblem::kOut]),
+        input_stride_(p.weight.strides[ConvProblem::kIn]),
+        y_strides_(pixel_strides(p.y)),
+        sum_pitch_(staggered(round_up(blocking.range, 16))),
         x_at_(scratch.reserve(patch_.pixels() * staggered(depth_), sizeof(float))),
-        sums_at_(scratch.reserve(patch_.pixels() * blocking.range, sizeof(float))) {}
+        sums_at_(scratch.reserve(patch_.pixels() * sum_pitch_, sizeof(float))) {
+    writes_y = sums_in_y(p);
+  }
 
   void pack(i64, Elements, Elements) const override {}
 
   void compute(const ConvTask& task, Block& block) const override {
     const Matrix x{{task.scratch + x_at_, DType::f32}, staggered(depth_), 1};
-    const Matrix sums{{task.scratch + sums_at_, DType::f32}, task.channels, 1};
+    const Matrix sums = writes_y ? Matrix{task.y + (dot(task.box.origin, y_strides_) + task.channel), y_strides_[3], 1}
+                                 : Matrix{{task.scratch + sums_at_, DType::f32}, sum_pitch_, 1};
     if (!task.same_input) patch_.stage(task.box, task.x, depth_, false, x.start, {x.row_stride, 1});
     dot_products(x, static_cast<int>(task.box.volume()),
-                 {task.weight + task.channel * weight_stride_, weight_stride_, 1}, static_cast<int>(task.channels),
-                 depth_, sums);
-    set_sums(block, sums.start, dense_strides(task.box.size, task.channels), 1);
+                 {task.weight + task.channel * output_stride_, output_stride_, input_stride_},
+                 static_cast<int>(task.channels), depth_, sums);
+    set_sums(block, sums.start, dense_strides(task.box.size, sums.row_stride), 1);
   }
 
  private:
   Patch patch_;
   int depth_;
-  i64 weight_stride_;
+  i64 output_stride_;
+  i64 input_stride_;
+  Pixels y_strides_;
+  i64 sum_pitch_;
   i64 x_at_;
   i64 sums_at_;
 };
 
 Blocking plan(const ConvProblem& p, int threads) {
-  if (!p.pointwise() || p.groups() > 1 || p.dtype() == DType::f64 || p.weight.strides[ConvProblem::kIn] != 1 ||
-      p.in_channels() > kMostElements) {
+  const bool along_n = !along_k(p);
+  if (!p.pointwise() || p.groups() > 1 || p.dtype() == DType::f64 ||
+      (along_n && p.weight.strides[ConvProblem::kOut] != 1) ||
+      p.in_channels() > (along_n ? kMostDepthAlongN : kMostElements)) {
     return {};
   }
   Blocking b{.pixels = pixel_grid(p, lesser<i64>(kMostElements / p.in_channels(), 16), 0),
              .channels = p.out_channels()};
-  b.range = lesser(even_piece(b.channels, lesser<i64>(b.channels / (4 * threads), 192), 12), b.channels);
   const double rows = b.pixels.box_volume();
   const int lanes = product_kernels(p.dtype(), false).lanes;
   const double vectors = ceil_div(p.in_channels(), lanes);
-  // Each sum ends with adding up a vector's lanes, the tiles load more than the matrix kernel's do, and each tile
-  // widens 16-bit weights anew.
-  const double per_product = cost::kMultiplyAdd * (p.dtype() == DType::f32 ? 1.2 : 1.5);
-  const double products = b.range * rows * (vectors * per_product + 6);
+  double products = 0;
+  if (along_n) {
+    // Long runs of the weight stream best, but sums that are added to have to stay in L1.
+    const i64 share = ceil_div(b.channels, ceil_div<i64>(threads, b.pixels.count()));
+    const i64 fitting = 4096 / (p.in_channels() > 4 ? b.pixels.box_volume() : 1);
+    b.range = lesser(even_piece(b.channels, lesser(share, fitting), 32), b.channels);
+    const double passes = ceil_div(p.in_channels(), 4);
+    products = rows * (ceil_div(b.range, lanes) * (p.in_channels() * cost::kMultiplyAdd * 1.3 + passes) +
+                       passes * cost::kCall / 2);
+  } else {
+    b.range = lesser(even_piece(b.channels, lesser<i64>(b.channels / (4 * threads), 192), 12), b.channels);
+    // Each sum ends with adding up a vector's lanes, the tiles load more than the matrix kernel's do, and each tile
+    // widens 16-bit weights anew.
+    products = b.range * rows * (vectors * cost::kMultiplyAdd * (p.dtype() == DType::f32 ? 1.2 : 1.5) + 6);
+  }
   const double bytes = static_cast<double>(b.range * size_of(p.dtype())) * p.in_channels();
   const double staging = rows * vectors * cost::stage(p, lanes) / lesser<double>(b.ranges(), b.rounds(threads));
-  b.cycles = b.rounds(threads) * (cost::streaming(products, bytes, bytes * b.ranges()) + staging + cost::kTask);
+  const double filled = static_cast<double>(b.channels) / (b.range * b.ranges());  // The last range is shorter.
+  b.cycles = b.rounds(threads) * (filled * cost::streaming(products, bytes, bytes * b.ranges(), threads) + staging +
+                                  cost::finish(p, b, lanes) + cost::kTask);
   return b;
 }
 

@@ -13,7 +13,6 @@ namespace fusium::cpu::HWY_NAMESPACE {
 
 /// Three quarters of the registers accumulate; the rest hold one step's operands.
 constexpr int kAccumulators = HWY_REGISTERS * 3 / 4;
-constexpr int kMaxVectors = 3;
 
 /// The most rows that a tile of kVectors may have. More than 12 would run out of address registers.
 template <int kVectors>

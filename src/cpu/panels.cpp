@@ -2,28 +2,38 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 
 namespace fusium::cpu {
 
 using enum ConvProblem::WeightDimension;
 
-PanelPacker::PanelPacker(const ConvProblem& problem, const Patch& patch, bool pairs)
+PanelPacker::PanelPacker(const ConvProblem& problem, const Patch& patch, bool pairs, int unit)
     : weight_(problem.weight),
       taps_(patch.taps(problem.weight)),
       phases_{patch.axis(1).phases(), patch.axis(2).phases(), patch.axis(3).phases()},
       pairs_(pairs),
+      unit_(unit),
       inputs_(problem.in_channels() / (pairs ? 2 : 1)) {}
 
 void PanelPacker::pack(Elements weight, const Panel& panel, const Phase& phase, i64 first_input, i64 inputs,
                        Elements target) const {
-  if (panel.outputs < panel.width)
-    std::memset(target.data, 0, inputs * phase.count * panel.width * size_of(target.dtype));
+  const i64 row_bytes = panel.width * static_cast<i64>(size_of(target.dtype));
+  const i64 end = inputs * phase.count * row_bytes;
+  inputs = lesser(inputs, inputs_ - first_input);
+  const i64 filled = panel.outputs < panel.width ? 0 : inputs / unit_ * unit_ * phase.count * row_bytes;
+  std::memset(target.data + filled, 0, end - filled);
   const auto taps = std::span(taps_.list).subspan(phase.begin, phase.count);
   const i64 input_stride = weight_.strides[kIn] * (pairs_ ? 2 : 1);
-  // In a channels-first weight, the rows of a panel lie in their order already.
-  bool in_order = inputs == 1 || input_stride == phase.count;
-  for (int i = 1; i < phase.count && in_order; ++i) in_order = taps[i].weight == taps[0].weight + i;
+  const auto taps_follow = [&](i64 step) {
+    return std::ranges::adjacent_find(taps, [&](const Tap& a, const Tap& b) { return b.weight != a.weight + step; }) ==
+           taps.end();
+  };
+  // In a channels-first weight, the rows of a panel lie in their order already, or at least a filter's taps adjoin.
+  const bool forwards = taps_follow(1);
+  const bool in_order = forwards && unit_ == 1 && (inputs == 1 || input_stride == phase.count);
+  const bool by_filter = phase.count >= 8 && (forwards || taps_follow(-1));
 
   const i64 per_group = weight_.shape[kOut];
   const i64 output_stride = weight_.strides[per_group == 1 ? kGroup : kOut];
@@ -34,16 +44,24 @@ void PanelPacker::pack(Elements weight, const Panel& panel, const Phase& phase, 
     const i64 lanes = evenly_spaced ? panel.outputs : lesser(per_group - output, panel.outputs - lane);
     const Elements start =
         weight + (group * weight_.strides[kGroup] + output * output_stride + first_input * input_stride);
-    const auto copy_rows = [&](int tap, i64 rows, i64 from_stride, i64 to_stride) {
-      const Matrix from{start + taps[tap].weight, from_stride, output_stride};
-      const Matrix to{target + (tap * panel.width + lane), to_stride * panel.width, 1};
+    const auto copy_rows = [&](i64 input, int tap, i64 rows, i64 from_stride, i64 to_stride) {
+      const i64 row = (input / unit_ * phase.count + tap) * unit_ + input % unit_;
+      const Matrix from{start + (input * input_stride + taps[tap].weight), from_stride, output_stride};
+      const Matrix to{target + (row * panel.width + lane), to_stride * panel.width, 1};
       if (pairs_) return copy_pairs(from, weight_.strides[kIn], to, static_cast<int>(rows), static_cast<int>(lanes));
       copy(from, to, static_cast<int>(rows), static_cast<int>(lanes));
     };
     if (in_order) {
-      copy_rows(0, inputs * phase.count, 1, 1);
+      copy_rows(0, 0, inputs * phase.count, 1, 1);
+    } else if (by_filter) {
+      for (i64 input = 0; input < inputs; ++input)
+        copy_rows(input, forwards ? 0 : phase.count - 1, phase.count, 1, forwards ? unit_ : -unit_);
     } else {
-      for (int tap = 0; tap < phase.count; ++tap) copy_rows(tap, inputs, input_stride, phase.count);
+      const i64 run = unit_ == 1 || phase.count == 1 ? inputs : unit_;  // Of inputs whose rows are evenly spaced.
+      for (i64 input = 0; input < inputs; input += run) {
+        for (int tap = 0; tap < phase.count; ++tap)
+          copy_rows(input, tap, lesser(run, inputs - input), input_stride, unit_ == 1 ? phase.count : 1);
+      }
     }
     lane += lanes;
   }
@@ -51,12 +69,12 @@ void PanelPacker::pack(Elements weight, const Panel& panel, const Phase& phase, 
 
 void PanelPacker::pack(Elements weight, const Panel& panel, Elements target) const {
   for (const Phase& phase : taps_.phases)
-    pack(weight, panel, phase, 0, inputs_, target + phase.begin * inputs_ * panel.width);
+    pack(weight, panel, phase, 0, inputs(), target + phase.begin * inputs() * panel.width);
 }
 
 std::string PanelPacker::format(std::string_view name, i64 width, i64 lanes) const {
-  return fmt::format("{} {}/{} in {}x{}x{} phases{}", name, width, lanes, phases_[0], phases_[1], phases_[2],
-                     pairs_ ? ", paired" : "");
+  return fmt::format("{} {}/{} in {}x{}x{} phases, by {}{}", name, width, lanes, phases_[0], phases_[1], phases_[2],
+                     unit_, pairs_ ? " pairs" : "");
 }
 
 }  // namespace fusium::cpu

@@ -1,5 +1,6 @@
 // Weights as the kernels read them. A panel is some output channels side by side; its rows go by phase, then by input
 // channel, then by tap, so that any range of input channels is one piece of memory and the form suits any blocking.
+// Where a kernel takes a unit of several input channels together, each tap has a row for each of them.
 #pragma once
 
 #include <string>
@@ -39,18 +40,18 @@ struct PanelGrid {
 
 class PanelPacker {
  public:
-  /// With `pairs`, an input channel here is two of the problem's.
-  PanelPacker(const ConvProblem& problem, const Patch& patch, bool pairs);
+  /// With `pairs`, an input channel here is two of the problem's. Zeros complete the last unit.
+  PanelPacker(const ConvProblem& problem, const Patch& patch, bool pairs = false, int unit = 1);
 
-  /// Packs some input channels of one phase.
+  /// Packs whole units of input channels, of one phase.
   void pack(Elements weight, const Panel& panel, const Phase& phase, i64 first_input, i64 inputs,
             Elements target) const;
   /// Packs all depth() rows.
   void pack(Elements weight, const Panel& panel, Elements target) const;
 
   [[nodiscard]] const Taps& taps() const { return taps_; }
-  [[nodiscard]] i64 inputs() const { return inputs_; }
-  [[nodiscard]] i64 depth() const { return inputs_ * std::ssize(taps_.list); }
+  [[nodiscard]] i64 inputs() const { return round_up(inputs_, unit_); }
+  [[nodiscard]] i64 depth() const { return inputs() * std::ssize(taps_.list); }
   /// Names a form that is made of such panels.
   [[nodiscard]] std::string format(std::string_view name, i64 width, i64 lanes) const;
 
@@ -59,6 +60,7 @@ class PanelPacker {
   Taps taps_;
   std::array<int, 3> phases_;
   bool pairs_;
+  i64 unit_;
   i64 inputs_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 namespace fusium::cpu {
 namespace {
@@ -13,24 +14,10 @@ i64 divide_up(i64 value, i64 divisor) {
   return value > 0 ? ceil_div(value, divisor) : value / divisor;
 }
 
-/// Calls body(index) for each index below `counts`, the last dimension fastest.
-template <class Body>
-void for_each_index(const Pixels& counts, const Body& body) {
-  for (i64 n = 0; n < counts[0]; ++n) {
-    for (i64 d = 0; d < counts[1]; ++d) {
-      for (i64 h = 0; h < counts[2]; ++h) {
-        for (i64 w = 0; w < counts[3]; ++w) body(Pixels{n, d, h, w});
-      }
-    }
-  }
-}
-
 template <class Value>
 Pixels per_axis(const Value& value) {
   return {value(0), value(1), value(2), value(3)};
 }
-
-i64 dot(const Pixels& a, const Pixels& b) { return std::inner_product(a.begin(), a.end(), b.begin(), i64{0}); }
 
 }  // namespace
 
@@ -58,9 +45,9 @@ i64 PatchAxis::segment_start(i64 origin, i64 segment) const {
 
 Patch::Patch(const ConvProblem& p, const Pixels& box)
     : axes_{PatchAxis({.in = p.batch(), .out = p.batch()}, false, box[0]), PatchAxis(p.axes[0], p.transposed, box[1]),
-            PatchAxis(p.axes[1], p.transposed, box[2]), PatchAxis(p.axes[2], p.transposed, box[3])} {
-  std::ranges::copy(p.x.strides, x_strides_.begin());
-}
+            PatchAxis(p.axes[1], p.transposed, box[2]), PatchAxis(p.axes[2], p.transposed, box[3])},
+      x_strides_(pixel_strides(p.x)),
+      channel_stride_(p.x.strides[ConvProblem::kChannel]) {}
 
 double Patch::volume() const {
   double product = 1;
@@ -114,7 +101,7 @@ Taps Patch::taps(const TensorDesc& weight) const {
 }
 
 void Patch::clear(const PixelBox& box, Elements target, i64 elements) const {
-  for (int i = 1; i < 4; ++i) {
+  for (int i = 0; i < 4; ++i) {
     const PatchAxis& axis = axes_[i];
     const auto [low, high] =
         std::minmax({axis.segment_start(box.origin[i], 0), axis.segment_start(box.origin[i], axis.segments - 1)});
@@ -125,38 +112,87 @@ void Patch::clear(const PixelBox& box, Elements target, i64 elements) const {
   }
 }
 
-void Patch::stage(const PixelBox& box, Elements x, i64 channels, bool pairs, Elements target, Pitches pitches) const {
+template <class Body>
+void Patch::for_each_segment(const PixelBox& box, const Body& body) const {
   const Pixels within = strides();
-  const Pixels from = per_axis([&](int i) { return x_strides_[i] * axes_[i].input_step(); });
-  const Pixels to = per_axis([&](int i) { return within[i] * pitches.pixel; });
-  const i64 channel_stride = x_strides_[ConvProblem::kChannel];
+  i64 next = 0;
   for_each_index(per_axis([&](int i) { return axes_[i].segments; }), [&](const Pixels& segment) {
-    Elements source = x;
-    Elements corner = target;
-    target = target + to[0] * axes_[0].length;
-    Pixels counts{};
+    i64 corner = std::exchange(next, next + within[0] * axes_[0].length);
+    PixelBox inputs{};
     for (int i = 0; i < 4; ++i) {
       const PatchAxis& axis = axes_[i];
       const i64 start = axis.segment_start(box.origin[i], segment[i]);
       const i64 skipped = greater(divide_up(-start, axis.input_step()), 0);
-      counts[i] = lesser(divide_up(axis.axis.in - start, axis.input_step()), axis.length) - skipped;
-      if (counts[i] <= 0) return;
-      source = source + (start * x_strides_[i] + skipped * from[i]);
-      corner = corner + skipped * to[i];
+      inputs.size[i] = lesser(divide_up(axis.axis.in - start, axis.input_step()), axis.length) - skipped;
+      if (inputs.size[i] <= 0) return;
+      inputs.origin[i] = start + skipped * axis.input_step();
+      corner += skipped * within[i];
     }
+    body(inputs.origin, inputs.size, corner);
+  });
+}
+
+Pixels Patch::most_inputs() const {
+  return per_axis([&](int i) {
+    const PatchAxis& axis = axes_[i];
+    const i64 reach = (axis.axis.taps - 1) * i64{axis.axis.dilation};
+    return lesser<i64>(axis.axis.in, axis.length * axis.input_step() + (axis.segments > 1 ? reach : 0));
+  });
+}
+
+PixelBox Patch::inputs(const PixelBox& box) const {
+  Pixels low = per_axis([&](int i) { return i64{axes_[i].axis.in}; });
+  Pixels high{};
+  for_each_segment(box, [&](const Pixels& first, const Pixels& counts, i64) {
+    for (int i = 0; i < 4; ++i) {
+      low[i] = lesser(low[i], first[i]);
+      high[i] = greater(high[i], first[i] + (counts[i] - 1) * axes_[i].input_step() + 1);
+    }
+  });
+  return {.origin = low, .size = per_axis([&](int i) { return greater(high[i] - low[i], 0); })};
+}
+
+void Patch::point(const PixelBox& box, const float* source, const Pixels& origin, const Pixels& source_strides,
+                  const float* zeros, const float** target) const {
+  const Pixels within = strides();
+  const Pixels from = per_axis([&](int i) { return source_strides[i] * axes_[i].input_step(); });
+  std::fill_n(target, pixels(), zeros);
+  for_each_segment(box, [&](const Pixels& first, const Pixels& counts, i64 corner) {
+    const float* const start = source + (dot(first, source_strides) - dot(origin, source_strides));
+    for_each_index({counts[0], counts[1], counts[2], 1}, [&](const Pixels& at) {
+      const float* const line = start + dot(at, from);
+      const float** const pointers = target + corner + dot(at, within);
+      for (i64 i = 0; i < counts[3]; ++i) pointers[i] = line + i * from[3];
+    });
+  });
+}
+
+void Patch::stage(const PixelBox& box, Elements x, i64 channels, bool pairs, Elements target, Pitches pitches) const {
+  const Pixels within = strides();
+  const Pixels from = per_axis([&](int i) { return x_strides_[i] * axes_[i].input_step(); });
+  const Pixels to = per_axis([&](int i) { return within[i] * pitches.pixel; });
+  const i64 segment_pixels = within[0] * axes_[0].length;
+  for_each_segment(box, [&](const Pixels& first, const Pixels& counts, i64 pixel) {
+    const Elements source = x + dot(first, x_strides_);
+    const i64 segment = pitches.segment == 0 ? 0 : pixel / segment_pixels;
+    const Elements corner = target + ((pixel - segment * segment_pixels) * pitches.pixel + segment * pitches.segment);
     const auto height = static_cast<int>(counts[2]);
     const auto width = static_cast<int>(counts[3]);
-    if (pitches.channel != 1) {
+    if (pitches.channel != 1 && (channel_stride_ != 1 || channels < 8)) {
+      if (counts[0] * counts[1] * height == 1)
+        return copy({source, channel_stride_, from[3]}, {corner, pitches.channel, to[3]}, static_cast<int>(channels),
+                    width);
       for_each_index({channels, counts[0], counts[1], 1}, [&](const Pixels& at) {
-        copy({source + dot(at, {channel_stride, from[0], from[1], 0}), from[2], from[3]},
+        copy({source + dot(at, {channel_stride_, from[0], from[1], 0}), from[2], from[3]},
              {corner + dot(at, {pitches.channel, to[0], to[1], 0}), to[2], to[3]}, height, width);
       });
       return;
     }
     for_each_index({counts[0], counts[1], counts[2], 1}, [&](const Pixels& at) {
-      const Matrix row{source + dot(at, from), from[3], channel_stride * (pairs ? 2 : 1)};
-      const Matrix staged{corner + dot(at, to), to[3], 1};
-      if (pairs) return copy_pairs(row, channel_stride, staged, width, static_cast<int>(channels));
+      const Matrix row{source + dot(at, from), from[3], channel_stride_ * (pairs ? 2 : 1)};
+      const Matrix staged{corner + dot(at, to), to[3], pitches.channel};
+      if (pitches.channel != 1) return copy(row.transposed(), staged.transposed(), static_cast<int>(channels), width);
+      if (pairs) return copy_pairs(row, channel_stride_, staged, width, static_cast<int>(channels));
       copy(row, staged, width, static_cast<int>(channels));
     });
   });
@@ -190,13 +226,14 @@ int Patch::list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_
   return static_cast<int>(end - rows);
 }
 
-std::vector<int> tap_offsets(const Taps& taps, i64 channels, Pitches pitches) {
+std::vector<int> tap_offsets(const Taps& taps, i64 channels, Pitches pitches, int unit) {
   std::vector<int> offsets;
   offsets.reserve(taps.list.size() * channels);
   for (const Phase& phase : taps.phases) {
-    for (i64 channel = 0; channel < channels; ++channel) {
+    for (i64 first = 0; first < channels; first += unit) {
       for (const Tap& tap : std::span(taps.list).subspan(phase.begin, phase.count)) {
-        offsets.push_back(static_cast<int>(tap.pixel * pitches.pixel + channel * pitches.channel));
+        for (i64 channel = first; channel < first + unit; ++channel)
+          offsets.push_back(static_cast<int>(tap.pixel * pitches.pixel + channel * pitches.channel));
       }
     }
   }

@@ -16,6 +16,25 @@ using PixelGrid = Grid<4>;
 using Pixels = PixelGrid::Index;
 using PixelBox = PixelGrid::Box;
 
+constexpr i64 dot(const Pixels& a, const Pixels& b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]; }
+
+/// A tensor's strides from pixel to pixel.
+inline Pixels pixel_strides(const TensorDesc& tensor) {
+  return {tensor.strides[0], tensor.strides[1], tensor.strides[2], tensor.strides[3]};
+}
+
+/// Calls body(index) for each index below `counts`, the last dimension fastest.
+template <class Body>
+void for_each_index(const Pixels& counts, const Body& body) {
+  for (i64 n = 0; n < counts[0]; ++n) {
+    for (i64 d = 0; d < counts[1]; ++d) {
+      for (i64 h = 0; h < counts[2]; ++h) {
+        for (i64 w = 0; w < counts[3]; ++w) body(Pixels{n, d, h, w});
+      }
+    }
+  }
+}
+
 /// Along an axis, a patch is some segments of evenly spaced inputs. Taps whose inputs overlap share one; where a wide
 /// dilation would leave most of it unread, each tap has its own.
 struct PatchAxis {
@@ -65,6 +84,7 @@ struct Row {
 struct Pitches {
   i64 pixel;
   i64 channel;
+  i64 segment = 0;  ///< If not 0, a patch's segments interleave, and do not follow each other.
 };
 
 class Patch {
@@ -74,8 +94,13 @@ class Patch {
   /// A double, since a box that is only being considered may have more than an integer counts.
   [[nodiscard]] double volume() const;
   [[nodiscard]] i64 pixels() const { return static_cast<i64>(volume()); }
+  [[nodiscard]] i64 segments() const { return axes_[1].segments * axes_[2].segments * axes_[3].segments; }
   /// In pixels, within a segment.
   [[nodiscard]] Pixels strides() const;
+  /// The pixels from the first output of a box of this size to its last.
+  [[nodiscard]] i64 span(const Pixels& size) const {
+    return dot({size[0] - 1, size[1] - 1, size[2] - 1, size[3] - 1}, strides()) + 1;
+  }
   [[nodiscard]] const PatchAxis& axis(int index) const { return axes_[index]; }
   /// Whether some outputs belong to no phase. Their sums are zero.
   [[nodiscard]] bool has_gaps() const;
@@ -85,6 +110,13 @@ class Patch {
   void clear(const PixelBox& box, Elements target, i64 elements) const;
   /// Copies `channels` channels from `x` on. With `pairs`, they are pairs of bf16.
   void stage(const PixelBox& box, Elements x, i64 channels, bool pairs, Elements target, Pitches pitches) const;
+
+  /// The inputs that enclose those of a box's patch, and a bound on their size.
+  [[nodiscard]] PixelBox inputs(const PixelBox& box) const;
+  [[nodiscard]] Pixels most_inputs() const;
+  /// Makes a patch of pointers instead: into `source`, which is the input at `origin`, or for padding to `zeros`.
+  void point(const PixelBox& box, const float* source, const Pixels& origin, const Pixels& source_strides,
+             const float* zeros, const float** target) const;
 
   /// The outputs of a phase in a box.
   struct Outputs {
@@ -97,10 +129,14 @@ class Patch {
   int list_rows(const Outputs& outputs, i64 pixel_pitch, const Pixels& sum_strides, Row* rows, i64 spacing = 1) const;
 
  private:
+  /// Calls body(first input, counts, first pixel in the patch) for what is not padding in each segment.
+  template <class Body>
+  void for_each_segment(const PixelBox& box, const Body& body) const;
   [[nodiscard]] i64 pixel_of(const Pixels& origin, const std::array<int, 4>& tap) const;
 
   std::array<PatchAxis, 4> axes_;
-  std::array<i64, 5> x_strides_{};
+  Pixels x_strides_;
+  i64 channel_stride_;
 };
 
 /// Those of a dense array of `size` pixels, `pitch` apart.
@@ -108,8 +144,8 @@ constexpr Pixels dense_strides(const Pixels& size, i64 pitch) {
   return {size[1] * size[2] * size[3] * pitch, size[2] * size[3] * pitch, size[3] * pitch, pitch};
 }
 
-/// For each of `channels` channels and each tap of a phase, in that order, the offset in a patch. Those of a phase
-/// start at phase.begin * channels.
-std::vector<int> tap_offsets(const Taps& taps, i64 channels, Pitches pitches);
+/// The offset in a patch for each row of a panel that has `channels` channels. Those of a phase start at
+/// phase.begin * channels.
+std::vector<int> tap_offsets(const Taps& taps, i64 channels, Pitches pitches, int unit = 1);
 
 }  // namespace fusium::cpu

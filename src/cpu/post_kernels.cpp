@@ -80,7 +80,7 @@ namespace fusium::cpu {
 
 HWY_EXPORT(kernels);
 PostKernels post_kernels(DType dtype) {
-  return dtype == DType::f64 ? PostKernels{.lanes = 1, .apply = apply_to_f64} : HWY_DYNAMIC_DISPATCH(kernels)();
+  return dtype == DType::f64 ? PostKernels{.lanes = 1, .apply = apply_to_f64} : FUSIUM_DISPATCH(kernels)();
 }
 
 }  // namespace fusium::cpu

@@ -1,6 +1,8 @@
 // The inner loops of linear layers and convolution.
 #pragma once
 
+#include <span>
+
 #include "cpu/patch.hpp"
 
 namespace fusium::cpu {
@@ -14,6 +16,8 @@ struct Product {
   int steps;
   Elements weights;
   Elements sums;
+  int x_pitch = 0;      ///< Between neighbouring pixels. Only AMX and add_lanewise need it.
+  bool x_ends = false;  ///< Whether nothing may be read after the last row. The rows are then neighbours.
 };
 
 /// Evenly spaced vectors in x and in the sums.
@@ -21,7 +25,12 @@ struct Line {
   int count;
   i64 x_step;
   i64 sum_step;
-  int run_step;  ///< From one step of a run to the next.
+  int run_step;         ///< From one step of a run to the next.
+  int vectors = 1;      ///< Of channels, which only a patch of pointers has more of.
+  i64 weight_step = 0;  ///< From one of those to the next.
+  /// Where to go on fetching from, by this many bytes for each vector of sums.
+  const std::byte* next = nullptr;
+  i64 next_step = 0;
 };
 
 /// Enough sums to hide the latency of two multipliers.
@@ -32,10 +41,15 @@ struct ProductKernels {
   int tile_rows;
   int panel;   ///< The output channels in a full tile.
   bool pairs;  ///< Whether a word of x and of the weights holds two bf16 channels.
+  int unit;    ///< The neighbouring words of a pixel that `multiply` takes together: 1, or a row of AMX.
+
+  [[nodiscard]] bool amx() const { return unit > 1; }
 
   /// The matrix main loop: x is a scalar, and a step's weights are `vectors` vectors. With `add`, it adds to the sums.
-  /// Meanwhile it fetches as many weights from `next` on.
+  /// Meanwhile it fetches as many weights from `next` on, unless that is null.
   void (*multiply)(const Product& product, int vectors, bool add, const std::byte* next);
+  /// Makes the `steps` of such weights from the f32 at source + offsets[i]. After the last offset come zeros.
+  void (*gather)(const float* source, std::span<const int> offsets, int steps, int vectors, float* target);
 
   /// Here x is a vector, and each row is the start of a Line. Entry i expects the steps to come in runs of 2 i + 1 that
   /// read neighbours along the line, and loads each of those once.
@@ -44,6 +58,11 @@ struct ProductKernels {
   Lanewise vector_weights;
   /// A step's weight is one scalar.
   Lanewise scalar_weights;
+  /// As vector_weights, but x is a patch of pointers. Not for f64.
+  Lanewise indirect;
+  /// Here too x is a vector, and so is a step's weight, but each row has one vector of sums, which it adds to.
+  /// The weights are x_pitch apart.
+  void (*add_lanewise)(const Product& product);
 
   /// Makes `planes` planes of a vector for each pixel of a patch. Lane i of plane p is channel `channels[i] + p`.
   void (*spread)(const Matrix& patch, i64 pixels, const int* channels, i64 planes, Elements target, i64 plane_pitch);
@@ -52,7 +71,8 @@ struct ProductKernels {
 /// Those of the best instruction set, for x and weights of `dtype`.
 ProductKernels product_kernels(DType dtype, bool may_pair);
 
-/// The dot product of each row of `x`, which is f32, with each row of `weight`. Both have a column stride of 1.
+/// The dot product of each row of `x`, which is f32, with each row of `weight`. `x` has a column stride of 1, and
+/// `weight` that or a row stride of 1. In the second case the rows of `sums` are written in whole vectors.
 void dot_products(const Matrix& x, int rows, const Matrix& weight, int outputs, int depth, const Matrix& sums);
 
 }  // namespace fusium::cpu

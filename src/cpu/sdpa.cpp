@@ -12,30 +12,23 @@ namespace fusium::cpu {
 namespace {
 
 SdpaBlocking choose_blocking(const SdpaProblem& p, const SdpaKernels& kernels) {
-  const int qk_pitch = pitch_for(p.head_dim);
-  const int v_pitch = pitch_for(p.v_dim);
+  SdpaBlocking b = begin_blocking(p, kernels.lanes);
   // A task's Q and O have to stay in L2, beside a block of K and V.
-  const auto fit = [&](int bytes, int unit) { return greater(bytes / (qk_pitch + v_pitch) / 4 / unit, 1) * unit; };
-  const int most_rows = fit(448 << 10, kernels.panel_rows);
-  const int keys = lesser(fit(320 << 10, kMaxBlockKeys / 3), kMaxBlockKeys);
+  const int floats = b.qk_pitch + b.v_pitch;
+  const int most_rows = greater((b.amx ? 896 << 10 : 448 << 10) / floats / 4 / b.panel_rows, 1) * b.panel_rows;
+  b.keys = keys_in_block(b, 320 << 10, floats);
+  b.few_keys = lesser(2 * b.keys, kMaxBlockKeys);
 
   // With columns across the lanes each score ends in a horizontal sum, which wide heads afford best.
-  const int few_rows = p.head_dim >= 256 ? 16 : 12;
+  b.few_rows = b.amx ? 8 : p.head_dim >= 256 ? 16 : 12;
   // Where a token's heads lie side by side, decoding one head at a time would read memory in scraps.
   const bool heads_adjoin = p.k.strides.column == 1 && p.k.strides.head < p.k.strides.row;
-  const int kv_heads = heads_adjoin ? lesser(p.kv_heads, 32) : 1;
+  b.kv_heads = heads_adjoin ? lesser(p.kv_heads, 32) : 1;
   const i64 head_rows = i64{p.q_len} * p.group();
-  const auto few_rows_in_all = static_cast<int>(lesser(lesser(head_rows, few_rows) * kv_heads, 128));
-  const auto rows = static_cast<int>(round_up(lesser(greater(head_rows, few_rows_in_all), most_rows), kernels.lanes));
-  return {.few_rows = few_rows,
-          .panel_rows = kernels.panel_rows,
-          .rows = rows,
-          .split_rows = lesser(rows, greater(few_rows_in_all, kernels.panel_rows)),
-          .kv_heads = kv_heads,
-          .keys = keys,
-          .few_keys = lesser(2 * keys, kMaxBlockKeys),
-          .qk_pitch = qk_pitch,
-          .v_pitch = v_pitch};
+  const auto few_rows_in_all = static_cast<int>(lesser(lesser(head_rows, b.few_rows) * b.kv_heads, 128));
+  b.rows = static_cast<int>(round_up(lesser(greater(head_rows, few_rows_in_all), most_rows), kernels.lanes));
+  b.split_rows = lesser(b.rows, greater(few_rows_in_all, b.panel_rows));
+  return b;
 }
 
 class SdpaStep final : public Step {
@@ -97,6 +90,7 @@ class SdpaStep final : public Step {
             .sum = carver.take<float>(b.rows),
             .k = carver.take<float>(b.few_keys * greater(b.qk_pitch, b.v_pitch)),
             .v = carver.take<float>(greater(b.keys, b.split_rows) * b.v_pitch),
+            .v_columns = carver.take<float>(b.amx ? b.v_pitch * kAmxColumnPitch : 0),
             .scores = carver.take<float>(kScorePitch * greater(b.panel_rows, b.few_rows)),
             .rows = carver.take<float>(kernels_.lanes * std::max({b.qk_pitch, b.v_pitch, kMaxBlockKeys})),
             .facts = carver.take<RowFacts>(b.rows),

@@ -40,6 +40,7 @@ class Backward {
         ahead_(run, task, k_, v_, &wanted_) {}
 
   void run() {
+    const AmxScope scope(amx());
     const std::span<SdpaPanel> panels = make_panels(run_, task_, scratch_.panels, scratch_.facts);
     Reach reach;
     for (const SdpaPanel& panel : panels) reach.add(panel.reach);
@@ -65,6 +66,8 @@ class Backward {
   static constexpr int kPerWord = HWY_NAMESPACE::kPerWord<kKind>;
   static constexpr bool kPairs = kKind == Words32::pairs;
 
+  [[nodiscard]] bool amx() const { return uses_amx<kKind>(run_); }
+
   void visit_block(SdpaPanel& panel, Range block, Range rest) {
     visit_runs<kKind>(
         run_, task_, ahead_, panel, block, rest, [&]() FUSIUM_LAMBDA { pack_rows(panel); },
@@ -73,13 +76,15 @@ class Backward {
   }
 
   void pack_keys(Range block) const {
-    k_.convert(block, scratch_.k, qk_pitch_);
-    if (needs_d_scores_) v_.convert(block, scratch_.v, v_pitch_);
     if constexpr (kPairs) {
-      const int count = block.end - block.begin;
-      pair_rows(scratch_.k, qk_pitch_, count, p_.head_dim, scratch_.k_pairs, qk_pitch_);
-      pair_columns(scratch_.k, qk_pitch_, count, p_.head_dim);
-      pair_columns(scratch_.v, v_pitch_, count, p_.v_dim);
+      k_.convert_to_column_pairs(block, scratch_.k, qk_pitch_);
+      k_.convert_to_row_pairs(block, scratch_.k_pairs, qk_pitch_);
+      if (needs_d_scores_) v_.convert_to_column_pairs(block, scratch_.v, v_pitch_);
+      if (amx())
+        pairs_to_columns(scratch_.k_pairs, qk_pitch_, block.end - block.begin, p_.head_dim, scratch_.k_columns);
+    } else {
+      k_.convert(block, scratch_.k, qk_pitch_);
+      if (needs_d_scores_) v_.convert(block, scratch_.v, v_pitch_);
     }
   }
 
@@ -102,6 +107,9 @@ class Backward {
            [&](float* rows) FUSIUM_LAMBDA { load_queries(run_, cursor, count, rows); });
     }
     for (int row = panel.row + panel.rows; row < panel.row + width; ++row) silence(row);
+    if (!amx()) return;
+    complete_square(scratch_.q_rows + panel.row / 2 * qk_pitch_, qk_pitch_, panel.rows);
+    complete_square(scratch_.d_o_rows + panel.row / 2 * v_pitch_, v_pitch_, panel.rows);
   }
 
   /// Converts `count` rows of dO to f32, and finds what their scores are measured from.
@@ -183,6 +191,7 @@ class Backward {
   template <int kVectors>
   HWY_NOINLINE void multiply(const float* rows, i64 pitch, int count, const float* panel, int columns, float* target) {
     constexpr i64 kWidth = i64{kVectors} * kLanes;
+    if (amx()) return multiply_keys(rows, pitch, count, columns, panel, kWidth, target, ahead_);
     cover<kMaxRows<kVectors>>(0, count, [&]<int kRows>(int first) FUSIUM_LAMBDA {
       ahead_.step();
       Tile<kRows, kVectors, kKind> tile;
@@ -235,6 +244,19 @@ class Backward {
     if constexpr (kPairs) pair_columns(factors, kWidth, count, kWidth);
     rows += panel.row / kPerWord * pitch;
     const int steps = ceil_div(panel.rows, kPerWord);
+    if (amx()) {
+      std::fill(factors + count * kWidth, factors + round_up(count, kLanes) * kWidth, 0.0F);
+      return amx_multiply({.left = factors,
+                           .left_pitch = kWidth,
+                           .right = rows,
+                           .right_pitch = pitch,
+                           .sums = sums,
+                           .sum_pitch = pitch,
+                           .rows = count,
+                           .steps = steps,
+                           .columns = columns,
+                           .add = true});
+    }
     const int vectors = ceil_div(columns, kLanes);
     cover<kMaxRows<2>>(0, count, [&]<int kRows>(int key) FUSIUM_LAMBDA {
       cover<2>(0, vectors, [&]<int kColumns>(int vector) FUSIUM_LAMBDA {
@@ -256,6 +278,8 @@ class Backward {
     const float* const d_scores = kPairs ? scratch_.spare : scratch_.d_scores;
     float* const dq = scratch_.dq + panel.row * qk_pitch_;
     const bool started = panel.started;
+    if (amx())
+      return multiply_columns(scratch_.k_columns + offset / 2, p_.head_dim, scratch_.spare, count, kWidth, dq, started);
     cover<kMaxRows<kVectors>>(0, p_.head_dim, [&]<int kRows>(int first) FUSIUM_LAMBDA {
       Tile<kRows, kVectors, kKind> tile;
       tile.accumulate(k + first, 1, qk_pitch_, d_scores, kWidth, ceil_div(count, kPerWord));

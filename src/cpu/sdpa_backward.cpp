@@ -4,6 +4,7 @@
 
 #include "core/element.hpp"
 #include "core/parallel.hpp"
+#include "cpu/amx.hpp"
 #include "cpu/planners.hpp"
 #include "cpu/sdpa_backward_kernels.hpp"
 #include "cpu/sdpa_backward_schedule.hpp"
@@ -15,18 +16,15 @@ namespace {
 using enum SdpaBackwardProblem::Operand;
 using Share = BackwardSchedule::Share;
 
-SdpaBlocking choose_blocking(const SdpaProblem& p, int panel_rows, int splits) {
-  SdpaBlocking b{};
-  b.panel_rows = panel_rows;
-  b.qk_pitch = pitch_for(p.head_dim);
-  b.v_pitch = pitch_for(p.v_dim);
+SdpaBlocking choose_blocking(const SdpaProblem& p, int lanes, int splits) {
+  SdpaBlocking b = begin_blocking(p, lanes);
   // A task's Q and dO, twice each, and its dQ have to stay in L2, beside a block of K, V, dK and dV.
-  const auto fit = [&](int bytes, int floats, int unit) { return greater(bytes / floats / 4 / unit, 1) * unit; };
-  const int most_rows = greater(fit(384 << 10, 3 * b.qk_pitch + 2 * b.v_pitch, panel_rows), 2 * panel_rows);
-  b.keys = lesser(fit(192 << 10, 2 * (b.qk_pitch + b.v_pitch), kMaxBlockKeys / 3), kMaxBlockKeys);
+  const int fitting = (b.amx ? 768 << 10 : 384 << 10) / (3 * b.qk_pitch + 2 * b.v_pitch) / 4;
+  const int most_rows = greater(fitting / b.panel_rows, 2) * b.panel_rows;
+  b.keys = keys_in_block(b, 192 << 10, 2 * (b.qk_pitch + b.v_pitch));
   // Splits take tasks by turns. With several each, they get about as much of a causal triangle.
   const i64 rows = ceil_div(i64{p.q_len} * p.group(), splits == 1 ? 1 : 4 * splits);
-  b.rows = static_cast<int>(round_up(lesser(rows, most_rows), panel_rows));
+  b.rows = static_cast<int>(round_up(lesser(rows, most_rows), b.panel_rows));
   return b;
 }
 
@@ -87,13 +85,13 @@ class SdpaBackwardStep final : public Step {
         p_(problem_.forward),
         kernels_(sdpa_backward_kernels()),
         threads_(choose_threads(p_, threads)),
-        schedule_(problem, threads_, kernels_.panel_rows),
-        blocking_(choose_blocking(p_, kernels_.panel_rows, schedule_.splits())),
+        schedule_(problem, threads_, begin_blocking(p_, kernels_.lanes).panel_rows),
+        blocking_(choose_blocking(p_, kernels_.lanes, schedule_.splits())),
         scan_(p_),
         mask_sums_(mask_sum_strides(problem)),
         dk_pitch_(problem.dk ? blocking_.qk_pitch : 0),
         dv_pitch_(problem.dv ? blocking_.v_pitch : 0),
-        key_slots_(i64{p_.batch} * p_.kv_heads, schedule_.splits(), p_.kv_len * (dk_pitch_ + dv_pitch_), threads_),
+        key_slots_(i64{p_.batch} * p_.kv_heads, schedule_.splits(), key_rows() * (dk_pitch_ + dv_pitch_), threads_),
         mask_slots_(schedule_.jobs() / schedule_.copies(), schedule_.copies(), mask_sums_.batch, threads_) {
     Carver carver;
     carve_scratch(carver);
@@ -126,6 +124,9 @@ class SdpaBackwardStep final : public Step {
     double* d_sinks;  ///< By batch, KV head, split and the group's heads.
   };
 
+  /// AMX's last square of a run reaches past its keys.
+  [[nodiscard]] int spare_keys() const { return blocking_.amx ? kAmxSide : 0; }
+  [[nodiscard]] i64 key_rows() const { return i64{p_.kv_len} + spare_keys(); }
   [[nodiscard]] i64 sink_sums() const { return problem_.d_sinks ? i64{p_.batch} * p_.heads * schedule_.splits() : 0; }
 
   Workspace carve_workspace(Carver& carver) const {
@@ -149,9 +150,10 @@ class SdpaBackwardStep final : public Step {
             .delta = floats(b.rows, 1),
             .facts = carver.take<RowFacts>(b.rows),
             .panels = carver.take<SdpaPanel>(b.rows / kernels_.lanes),
-            .k = floats(b.keys, b.qk_pitch),
-            .v = floats(b.keys, b.v_pitch),
-            .k_pairs = floats(b.keys / 2, b.qk_pitch),
+            .k = floats(b.keys + spare_keys(), b.qk_pitch),
+            .v = floats(b.keys + spare_keys(), b.v_pitch),
+            .k_pairs = floats(b.keys, b.qk_pitch),
+            .k_columns = floats(b.amx ? b.qk_pitch : 0, kAmxColumnPitch),
             .weights = floats(kScorePitch, b.panel_rows),
             .d_scores = floats(kScorePitch, b.panel_rows),
             .spare = floats(kScorePitch, b.panel_rows),
@@ -181,7 +183,7 @@ class SdpaBackwardStep final : public Step {
     const int splits = schedule_.splits();
     const int group = p_.group();
     const Visibility visibility = run.sequences.at(share.batch);
-    const i64 keys = visibility.keys.end - visibility.keys.begin;
+    const i64 keys = visibility.keys.end - visibility.keys.begin + spare_keys();
     const i64 owner = i64{share.batch} * p_.kv_heads + share.kv_head;
     const auto sums_of = [&](int split) -> BackwardSums {
       float* const dk = key_slots_.first(workspace.keys, owner, worker) + split * key_slots_.floats();

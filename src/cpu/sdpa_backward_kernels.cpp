@@ -31,11 +31,7 @@ void store_rows(const float* rows, i64 pitch, float factor, Range positions, int
 }
 
 BackwardKernels backward_kernels() {
-  return {.lanes = kLanes,
-          .panel_rows = kMaxVectors * kLanes,
-          .differentiate = differentiate,
-          .add_copies = add_copies,
-          .store_rows = store_rows};
+  return {.lanes = kLanes, .differentiate = differentiate, .add_copies = add_copies, .store_rows = store_rows};
 }
 
 }  // namespace
@@ -46,7 +42,7 @@ HWY_AFTER_NAMESPACE();
 namespace fusium::cpu {
 
 HWY_EXPORT(backward_kernels);
-BackwardKernels sdpa_backward_kernels() { return HWY_DYNAMIC_DISPATCH(backward_kernels)(); }
+BackwardKernels sdpa_backward_kernels() { return FUSIUM_DISPATCH(backward_kernels)(); }
 
 }  // namespace fusium::cpu
 #endif

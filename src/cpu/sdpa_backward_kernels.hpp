@@ -28,7 +28,8 @@ struct BackwardScratch {
   // For a block of keys.
   float* k;
   float* v;
-  float* k_pairs;  ///< Of neighbouring rows, where `k` has pairs of columns.
+  float* k_pairs;    ///< Of neighbouring rows, where `k` has pairs of columns.
+  float* k_columns;  ///< Those transposed, for AMX.
 
   // For a panel against a block.
   float* weights;
@@ -47,7 +48,6 @@ struct BackwardSums {
 
 struct BackwardKernels {
   int lanes;
-  int panel_rows;
   /// Writes the task's rows of dQ, and adds their terms to the sums.
   void (*differentiate)(const BackwardRun&, const SdpaTask&, const BackwardScratch&, const BackwardSums&);
   /// Adds the `copies` - 1 arrays that follow the first, `pitch` floats apart, to `count` of its floats.

@@ -6,8 +6,7 @@
 #define FUSIUM_CPU_SDPA_CACHE_INL
 #endif
 
-#include "cpu/microkernel-inl.hpp"
-#include "cpu/sdpa_kernels.hpp"
+#include "cpu/sdpa_common-inl.hpp"
 #include "cpu/side_tensor-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -63,6 +62,43 @@ class CacheReader {
     });
   }
 
+  /// The same in bf16, as pair_columns leaves them.
+  HWY_NOINLINE void convert_to_column_pairs(Range keys, float* target, i64 pitch) const {
+    const int count = keys.end - keys.begin;
+    const int columns = tensor_.columns;
+    if (!holds_bf16()) {
+      convert(keys, target, pitch);
+      return pair_columns(target, pitch, count, columns);
+    }
+    const hn::Repartition<bf16, Floats> halves;
+    const std::byte* rows[kMaxBlockKeys];
+    locate_rows(keys, rows);
+    for (int key = 0; key < count; ++key, target += pitch) {
+      if (key + kRowsAhead < count) HWY_NAMESPACE::prefetch(rows[key + kRowsAhead], row_bytes());
+      const auto* const row = reinterpret_cast<const bf16*>(rows[key]);
+      int i = 0;
+      for (; i + 2 * kLanes <= columns; i += 2 * kLanes)
+        store(hn::BitCast(kF, hn::LoadU(halves, row + i)), target + i / 2);
+      if (i < columns) store(hn::BitCast(kF, hn::LoadN(halves, row + i, kLanes)), target + i / 2);
+    }
+  }
+
+  /// And as pair_rows leaves them. The target has room for the rows unpaired.
+  HWY_NOINLINE void convert_to_row_pairs(Range keys, float* target, i64 pitch) const {
+    const int count = keys.end - keys.begin;
+    if (!holds_bf16()) {
+      convert(keys, target, pitch);
+      return pair_rows(target, pitch, count, tensor_.columns, target, pitch);
+    }
+    const std::byte* rows[kMaxBlockKeys];
+    locate_rows(keys, rows);
+    const auto row_of = [&](int key) FUSIUM_LAMBDA {
+      if (key + kRowsAhead < count) HWY_NAMESPACE::prefetch(rows[key + kRowsAhead], row_bytes());
+      return reinterpret_cast<const bf16*>(rows[key]);
+    };
+    pair_rows(row_of, count, tensor_.columns, target, pitch);
+  }
+
   /// Starts bringing these keys' scales and zero points into L2, for this head and the `heads` - 1 after it.
   HWY_INLINE void prefetch_factors(Range keys, int heads) const {
     if (!quantized()) return;
@@ -80,10 +116,12 @@ class CacheReader {
 
  private:
   static constexpr int kMaxGroups = SdpaProblem::kMaxHeadSize / kBatch;  ///< For convert_by_group.
+  static constexpr int kRowsAhead = 8;
   /// Room for a row's floats, and for a vector stored at their end.
   static constexpr int kRowRoom = SdpaProblem::kMaxHeadSize + kLanes;
 
   [[nodiscard]] bool quantized() const { return tensor_.scales.data != nullptr; }
+  [[nodiscard]] bool holds_bf16() const { return readable_in_place() && tensor_.values.kind == Kind::bf16; }
   [[nodiscard]] bool contiguous() const { return tensor_.values.strides.column == 1; }
   [[nodiscard]] bool has_vector_groups() const {
     return quantized() && contiguous() && tensor_.columns % kBatch == 0 && tensor_.group % kLanes == 0 &&
@@ -126,7 +164,8 @@ class CacheReader {
         return;
       }
       for (int row = 0; row < count; ++row) {
-        if (row + 8 < count) HWY_NAMESPACE::prefetch(source + (row + 8) * strides.row, columns * sizeof(T));
+        if (row + kRowsAhead < count)
+          HWY_NAMESPACE::prefetch(source + (row + kRowsAhead) * strides.row, columns * sizeof(T));
         load_row(source + row * strides.row, strides.column, columns, target + row * pitch);
       }
     });

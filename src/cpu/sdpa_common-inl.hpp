@@ -20,19 +20,28 @@ constexpr int kPerWord = kKind == Words32::pairs ? 2 : 1;
 /// The best way to multiply bf16.
 constexpr Words32 kBf16Words = kHasPairs ? Words32::pairs : Words32::floats;
 
-/// Rounds `count` rows of f32 to bf16, in place, which makes pairs of their columns.
+/// Rounds `count` rows of f32 to bf16, in place, which makes pairs of their columns. Zeros complete the last vector.
 inline void pair_columns(float* rows, i64 pitch, int count, int columns) {
   for (float* row = rows; row < rows + count * pitch; row += pitch) {
-    for (int i = 0; i < columns; i += kLanes) store(load(row + i), reinterpret_cast<bf16*>(row) + i);
+    int i = 0;
+    for (; i < columns; i += kLanes) store(load(row + i), reinterpret_cast<bf16*>(row) + i);
+    if (i % (2 * kLanes) != 0) store(hn::Zero(kF), reinterpret_cast<bf16*>(row) + i);
   }
 }
 
-/// Rounds `count` rows of f32 to bf16, and makes pairs of each two neighbouring rows.
-inline void pair_rows(const float* rows, i64 pitch, int count, int columns, float* target, i64 target_pitch) {
-  for (int row = 0; row < count; row += 2, rows += 2 * pitch, target += target_pitch) {
+/// Rounds `count` rows, which begin at row_of(index), to bf16, and makes pairs of each two neighbours.
+template <class RowOf>
+HWY_INLINE void pair_rows(const RowOf& row_of, int count, int columns, float* target, i64 target_pitch) {
+  for (int row = 0; row < count; row += 2, target += target_pitch) {
+    const auto* const first = row_of(row);
+    const auto* const second = row + 1 < count ? row_of(row + 1) : nullptr;
     for (int i = 0; i < columns; i += kLanes)
-      store(make_pairs(load(rows + i), row + 1 < count ? load(rows + pitch + i) : hn::Zero(kF)), target + i);
+      store(make_pairs(load(first + i), second != nullptr ? load(second + i) : hn::Zero(kF)), target + i);
   }
+}
+
+inline void pair_rows(const float* rows, i64 pitch, int count, int columns, float* target, i64 target_pitch) {
+  pair_rows([&](i64 row) FUSIUM_LAMBDA { return rows + row * pitch; }, count, columns, target, target_pitch);
 }
 
 /// Calls body(index, cursor) for the rows of all of a task's KV heads.

@@ -12,7 +12,6 @@ namespace {
 
 SdpaKernels kernels() {
   return {.lanes = kLanes,
-          .panel_rows = kMaxVectors * kLanes,
           .many_rows = attend_many_rows,
           .few_rows = attend_few_rows,
           .merge = merge_splits,
@@ -26,7 +25,7 @@ SdpaKernels kernels() {
 namespace fusium::cpu {
 
 HWY_EXPORT(kernels);
-SdpaKernels sdpa_kernels() { return HWY_DYNAMIC_DISPATCH(kernels)(); }
+SdpaKernels sdpa_kernels() { return FUSIUM_DISPATCH(kernels)(); }
 
 }  // namespace fusium::cpu
 #endif

@@ -10,7 +10,14 @@ constexpr int kMaxBlockKeys = 144;
 /// From one row of scores to the next, where rows are few. The last store of a row may go past its keys.
 constexpr int kScorePitch = kMaxBlockKeys + 16;
 
-/// Up to three vectors of a task's rows.
+/// The keys in a block with AMX, and the words from one column of their values to the next. A run of them that begins
+/// anywhere is followed by a square of zeros.
+constexpr int kAmxKeys = 128;
+constexpr int kAmxColumnPitch = kAmxKeys / 2 + 16;
+
+constexpr int kMaxVectors = 3;
+
+/// Up to kMaxVectors vectors of a task's rows.
 struct SdpaPanel {
   int row;
   int rows;
@@ -26,6 +33,7 @@ struct SdpaScratch {
   float* sum;
   float* k;
   float* v;
+  float* v_columns;  ///< For AMX.
   float* scores;
   float* rows;  ///< A few rows of Q, O or the mask, on their way through a transposition.
   RowFacts* facts;
@@ -38,7 +46,6 @@ struct SdpaKernels {
   using Attend = void(const SdpaRun&, const SdpaTask&, const SdpaScratch&, float* parts);
 
   int lanes;
-  int panel_rows;
   Attend* many_rows;
   Attend* few_rows;
   /// Joins the parts of all of a task's splits, which are `pitch` floats apart, and writes the rows.

@@ -40,6 +40,7 @@ class ManyRows {
         ahead_(run, task, k_, v_) {}
 
   void run() {
+    const AmxScope scope(amx());
     const std::span<SdpaPanel> panels = make_panels(run_, task_, scratch_.panels, scratch_.facts);
     Reach reach;
     for (const SdpaPanel& panel : panels) reach.add(panel.reach);
@@ -63,6 +64,8 @@ class ManyRows {
 
  private:
   static constexpr int kPerWord = HWY_NAMESPACE::kPerWord<kKind>;
+
+  [[nodiscard]] bool amx() const { return uses_amx<kKind>(run_); }
 
   void attend_block(SdpaPanel& panel, Range block, Range rest) {
     visit_runs<kKind>(
@@ -95,13 +98,13 @@ class ManyRows {
   }
 
   void pack_keys(Range block) const {
-    k_.convert(block, scratch_.k, qk_pitch_);
-    if (!p_.v_in_k) v_.convert(block, scratch_.v, v_pitch_);
     if constexpr (kKind == Words32::pairs) {
-      const int count = block.end - block.begin;
-      pair_rows(p_.v_in_k ? scratch_.k : scratch_.v, p_.v_in_k ? qk_pitch_ : v_pitch_, count, p_.v_dim, scratch_.v,
-                v_pitch_);
-      pair_columns(scratch_.k, qk_pitch_, count, p_.head_dim);
+      k_.convert_to_column_pairs(block, scratch_.k, qk_pitch_);
+      v_.convert_to_row_pairs(block, scratch_.v, v_pitch_);
+      if (amx()) pairs_to_columns(scratch_.v, v_pitch_, block.end - block.begin, p_.v_dim, scratch_.v_columns);
+    } else {
+      k_.convert(block, scratch_.k, qk_pitch_);
+      if (!p_.v_in_k) v_.convert(block, scratch_.v, v_pitch_);
     }
   }
 
@@ -114,15 +117,21 @@ class ManyRows {
     if (changes.reads_mask()) ahead_.want_mask(scratch_.facts + row, panel.rows, keys);
     Vec max[kVectors];
     Vec shrink[kVectors];
-    score<kVectors>(row, scratch_.k + offset * qk_pitch_, count, max);
-    if (changes.any()) {
-      changes.apply_to_panel(scratch_.facts + row, panel.rows, kVectors * kLanes, scratch_.scores, scratch_.rows);
-      find_max<kVectors>(count, max);
+    const float* const k = scratch_.k + offset * qk_pitch_;
+    if (amx()) {
+      multiply_keys(k, qk_pitch_, count, p_.head_dim, scratch_.q + row * qk_pitch_, width_of(panel), scratch_.scores,
+                    ahead_);
+    } else {
+      score<kVectors>(row, k, count, max);
     }
+    if (changes.any())
+      changes.apply_to_panel(scratch_.facts + row, panel.rows, kVectors * kLanes, scratch_.scores, scratch_.rows);
+    if (changes.any() || amx()) find_max<kVectors>(count, max);
     weigh<kVectors>(row, count, max, shrink);
     if (run_.rules.dropout.threshold != 0)
       drop_in_panel<kKind>(run_.rules.dropout, scratch_.facts + row, panel.rows, keys, kVectors * kLanes,
                            scratch_.scores);
+    if (amx()) return add_values_on_amx(panel, offset, count, shrink);
     add_values<kVectors>(panel, values_ + offset / kPerWord * values_pitch_, count, shrink);
   }
 
@@ -150,9 +159,12 @@ class ManyRows {
   HWY_INLINE void find_max(int count, Vec (&max)[kVectors]) const {
     const float* const scores = scratch_.scores;
     Bundle<kVectors> found = -kInfinity;
-    for (int key = 0; key < count; ++key) {
-      found = Bundle<kVectors>::of(
-          [&](int v) FUSIUM_LAMBDA { return hn::Max(found[v], load(scores + (key * kVectors + v) * kLanes)); });
+    for (int key = 0; key < count; key += 2) {
+      const float* const first = scores + key * kVectors * kLanes;
+      const float* const second = key + 1 < count ? first + kVectors * kLanes : first;
+      found = Bundle<kVectors>::of([&](int v) FUSIUM_LAMBDA {
+        return hn::Max(found[v], hn::Max(load(first + v * kLanes), load(second + v * kLanes)));
+      });
     }
     for (int v = 0; v < kVectors; ++v) max[v] = found[v];
   }
@@ -204,6 +216,19 @@ class ManyRows {
       }
       tile.for_each([&](int r, int v) FUSIUM_LAMBDA { store(tile.sums[r][v], at(r, v)); });
     });
+  }
+
+  HWY_NOINLINE void add_values_on_amx(const SdpaPanel& panel, int offset, int count, const Vec* shrink) const {
+    const i64 width = width_of(panel);
+    float* const o = scratch_.o + panel.row * v_pitch_;
+    for (int first = 0; first < width && panel.started; first += kLanes) {
+      const Vec factor = shrink[first / kLanes];
+      if (hn::AllTrue(kF, hn::Eq(factor, splat(1)))) continue;
+      const float* const end = o + p_.v_dim * width;
+#pragma GCC unroll 4
+      for (float* at = o + first; at < end; at += width) store(hn::Mul(load(at), factor), at);
+    }
+    multiply_columns(scratch_.v_columns + offset / 2, p_.v_dim, scratch_.scores, count, width, o, panel.started);
   }
 
   void finish(const SdpaPanel& panel) const {

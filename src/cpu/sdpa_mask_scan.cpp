@@ -105,7 +105,7 @@ namespace fusium::cpu {
 
 HWY_EXPORT(best_summarize);
 
-MaskScan::MaskScan(const SdpaProblem& p) : summarize_(HWY_DYNAMIC_DISPATCH(best_summarize)()), keys_(p.kv_len) {
+MaskScan::MaskScan(const SdpaProblem& p) : summarize_(FUSIUM_DISPATCH(best_summarize)()), keys_(p.kv_len) {
   if (!p.mask) return;
   const HeadStrides& strides = p.mask->strides;
   heads_ = strides.head != 0 ? p.heads : 1;

@@ -1,6 +1,10 @@
 #include "cpu/sdpa_planning.hpp"
 
+#include <algorithm>
 #include <cmath>
+
+#include "cpu/instruction_sets.hpp"
+#include "cpu/sdpa_kernels.hpp"
 
 namespace fusium::cpu {
 namespace {
@@ -14,6 +18,21 @@ ScoreUnits choose_units(const SdpaProblem& p, const ScoreRules& rules) {
 }
 
 }  // namespace
+
+SdpaBlocking begin_blocking(const SdpaProblem& p, int lanes) {
+  SdpaBlocking b{};
+  b.amx = instruction_set().amx && p.dtype == DType::bf16;
+  b.panel_rows = (b.amx ? 2 : kMaxVectors) * lanes;
+  b.qk_pitch = pitch_for(p.head_dim);
+  b.v_pitch = pitch_for(p.v_dim);
+  return b;
+}
+
+int keys_in_block(const SdpaBlocking& blocking, int bytes, int floats) {
+  if (blocking.amx) return kAmxKeys;
+  constexpr int kUnit = kMaxBlockKeys / 3;
+  return std::clamp(bytes / floats / 4 / kUnit * kUnit, kUnit, kMaxBlockKeys);
+}
 
 int choose_threads(const SdpaProblem& p, int threads) {
   constexpr double kWorthThreads = 1e5;  // Fewer multiply-adds are done sooner than other threads can be woken.

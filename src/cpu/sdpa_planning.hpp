@@ -11,6 +11,12 @@ constexpr int kLineFloats = kLineBytes / sizeof(float);
 /// An odd number of cache lines, so that a column of rows uses every set of L1, with room for two floats at the end.
 inline int pitch_for(int columns) { return (ceil_div(columns + 2, kLineFloats) | 1) * kLineFloats; }
 
+/// A blocking with only its pitches, its panels and `amx` filled in.
+SdpaBlocking begin_blocking(const SdpaProblem& p, int lanes);
+
+/// As many keys as `bytes` hold at `floats` each, in whole tiles.
+int keys_in_block(const SdpaBlocking& blocking, int bytes, int floats);
+
 /// One, unless the problem is worth more.
 int choose_threads(const SdpaProblem& p, int threads);
 

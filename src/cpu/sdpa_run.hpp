@@ -8,7 +8,7 @@ namespace fusium::cpu {
 
 struct SdpaBlocking {
   int few_rows;    ///< A task with at most this many for a KV head puts columns across the lanes, instead of rows.
-  int panel_rows;  ///< Three vectors.
+  int panel_rows;  ///< Three vectors, or two with AMX.
   int rows;        ///< The most in a task.
   int split_rows;  ///< The most in one whose keys are split, or that has several KV heads.
   int kv_heads;    ///< The most in a task.
@@ -16,6 +16,7 @@ struct SdpaBlocking {
   int few_keys;    ///< The same, for few rows.
   int qk_pitch;    ///< Floats from one row of Q or K to the next, in scratch.
   int v_pitch;     ///< The same for V and O.
+  bool amx;        ///< Whether the products of panels go there.
 };
 
 /// Scores that are only scaled stay as the product leaves them, and the exponential applies the scale. Any others are

@@ -16,6 +16,7 @@
 #include <type_traits>
 
 #include "core/portable/prelude.hpp"
+#include "cpu/instruction_sets.hpp"
 
 #define FUSIUM_LAMBDA HWY_ATTR __attribute__((always_inline))
 
@@ -103,10 +104,14 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& vector) {
 #endif
 }
 
+/// Whether part of a vector is loaded and stored as fast as a whole one.
+constexpr bool kHasMasks = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
+
 /// The first `count` lanes from elements `stride` apart, and zeros in the rest.
 template <class T>
 HWY_INLINE Vec load(const T* source, i64 stride, int count) {
   if (HWY_LIKELY(stride == 1 && count >= kLanes)) return load(source);
+  if (kHasMasks && stride == 1) return load_first(source, greater(count, 0));
   T elements[kLanes] = {};
   for (int i = 0; i < lesser(count, kLanes); ++i) elements[i] = source[i * stride];
   return load(elements);
@@ -115,6 +120,7 @@ HWY_INLINE Vec load(const T* source, i64 stride, int count) {
 template <class T>
 HWY_INLINE void store(Vec values, T* target, i64 stride, int count) {
   if (HWY_LIKELY(stride == 1 && count >= kLanes)) return store(values, target);
+  if (kHasMasks && stride == 1) return hn::StoreN(narrow<T>(values), hn::Rebind<T, Floats>(), target, count);
   T elements[kLanes];
   store(values, elements);
   for (int i = 0; i < lesser(count, kLanes); ++i) target[i * stride] = elements[i];

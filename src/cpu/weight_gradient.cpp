@@ -1,10 +1,17 @@
 // The gradients of a weight and of a bias, on the forward pass's kernels with the roles changed: the sum runs over the
 // pixels of a box, dy takes the weights' place, and a row is a tap of an input channel.
+//
+// AMX needs the steps of a sum side by side. There the patch is planes of bf16, and the sum runs over all of a plane's
+// pixels, in pairs; dy is zero for those between the lines of the box.
 #include <algorithm>
 #include <cstring>
+#include <optional>
+#include <tuple>
 
 #include "core/parallel.hpp"
-#include "cpu/conv_method.hpp"
+#include "cpu/amx.hpp"
+#include "cpu/conv_lines.hpp"
+#include "cpu/instruction_sets.hpp"
 #include "cpu/planners.hpp"
 
 namespace fusium::cpu {
@@ -34,32 +41,43 @@ class WeightGradientStep final : public Step {
   WeightGradientStep(const WeightGradientProblem& problem, int threads)
       : p_(problem.conv),
         bias_(problem.bias),
-        depthwise_(p_.in_channels() == 1 && p_.out_channels() == 1),
+        depthwise_(is_depthwise(p_)),
         real_(sum_type(p_.dtype())),
-        kernels_(product_kernels(p_.dtype(), false)),
+        kernels_(product_kernels(p_.dtype(), instruction_set().amx && !depthwise_ && p_.taps() <= kMostRows)),
         panel_(depthwise_ ? kernels_.lanes : kernels_.panel),
+        staged_(depthwise_ && p_.y.strides[kChannel] == 1 && p_.taps() <= 9 ? 32 : panel_),
         pixels_(pixel_grid(p_, box_pixels(), 64)),
         patch_(p_, pixels_.box),
         taps_(patch_.taps(p_.weight)),
         threads_(p_.y.elements() * p_.taps() < kWorthThreads / p_.in_channels() ? 1 : threads) {
     choose_tiles();
     const i64 inputs = tiles_.box[kInputs];
-    pitches_ = depthwise_                    ? Pitches{.pixel = panel_, .channel = 1}
-               : p_.x.strides[kChannel] == 1 ? Pitches{.pixel = staggered(inputs), .channel = 1}
-                                             : Pitches{.pixel = 1, .channel = staggered(patch_.pixels())};
-    patch_elements_ = greater(patch_.pixels() * pitches_.pixel, inputs * pitches_.channel);
+    const bool amx = kernels_.amx();
+    pitches_ = depthwise_                            ? Pitches{.pixel = staggered(staged_), .channel = 1}
+               : p_.x.strides[kChannel] == 1 && !amx ? Pitches{.pixel = staggered(inputs), .channel = 1}
+                                                     : Pitches{.pixel = 1, .channel = staggered(patch_.pixels())};
+    patch_elements_ =
+        greater(patch_.pixels() * pitches_.pixel,
+                (amx ? std::min({inputs, i64{p_.in_channels()}, kStagedPlanes}) : inputs) * pitches_.channel);
+    const i64 plane = plane_for_each_tap() ? patch_.span(pixels_.box) : patch_.pixels();
+    plane_words_ = amx ? staggered(ceil_div(plane, 2) + kAmxSide) : 0;
     panel_sums_ = inputs * p_.taps() * panel_;
-    tile_sums_ = ceil_div(tiles_.box[depthwise_ ? kGroups : kOutputs], panel_) * panel_sums_;
+    tile_sums_ = ceil_div(tiles_.box[lane_dimension()], panel_) * panel_sums_;
     list_rows();
 
     ScratchLayout layout;
     patch_at_ = layout.reserve(patch_elements_, size_of(real_));
-    dy_at_ = layout.reserve(pixels_.box_volume() * panel_, size_of(real_));
+    dy_at_ = layout.reserve((amx ? 2 * plane_words_ : pixels_.box_volume()) * staggered(staged_), size_of(real_));
+    planes_at_ = layout.reserve(
+        (plane_for_each_tap() ? round_up(p_.in_channels() * p_.taps(), kAmxSide) : inputs) * plane_words_,
+        sizeof(float));
+    dy_pairs_at_ = layout.reserve(plane_words_ * panel_, sizeof(float));
     offsets_at_ = layout.reserve(pixels_.box_volume(), sizeof(int));
-    line_sums_at_ = layout.reserve(depthwise_ ? panel_sums_ : 0, size_of(real_));
     sums_at_ = layout.reserve(splits_ == 1 ? tile_sums_ : 0, size_of(real_));
     thread_bytes_ = layout.bytes();
   }
+
+  [[nodiscard]] double cycles() const { return cycles_; }
 
   [[nodiscard]] std::size_t workspace_size() const override {
     return threads_ * thread_bytes_ + (splits_ > 1 ? tiles_.count() * splits_ * tile_sums_ * size_of(real_) : 0);
@@ -78,14 +96,28 @@ class WeightGradientStep final : public Step {
       std::memset(sums.data, 0, tile_sums_ * size_of(real_));
       std::memset(scratch, 0, offsets_at_);  // Lanes past the last channel are multiplied too.
       if (bias_) fill_with_ones({scratch + patch_at_, real_});
+      const AmxScope scope(kernels_.amx());
       for (i64 box = pixels_.count() * split / splits_; box < pixels_.count() * (split + 1) / splits_; ++box)
         add_box(arguments, tile, pixels_.at(box), scratch, sums);
       if (splits_ == 1) write(arguments, tile, sums);
     });
     if (splits_ == 1) return;
-    parallel_for(tiles_.count(), threads_, [&](i64 index, int) {
-      for (i64 split = 1; split < splits_; ++split) add(part(index, 0), part(index, split), tile_sums_);
-      write(arguments, tiles_.at(index), part(index, 0));
+    // Few tiles would leave threads idle, so the splits are added up for a few rows of a panel at a time.
+    const Grid<3> pieces{.shape = {tiles_.count(), tiles_.box[lane_dimension()], tiles_.box[kInputs]},
+                         .box = {1, panel_, p_.taps() == 1 ? 64 : 16}};
+    parallel_for(pieces.count(), threads_, [&](i64 task, int) {
+      const auto [index, output, input] = pieces.at(task).origin;
+      TileGrid::Box piece = tiles_.at(index);
+      for (const auto& [d, first, most] :
+           {std::tuple(lane_dimension(), output, panel_), std::tuple(kInputs, input, pieces.box[2])}) {
+        piece.origin[d] += first;
+        piece.size[d] = lesser(piece.size[d] - first, most);
+        if (piece.size[d] <= 0) return;
+      }
+      const i64 start = output / panel_ * panel_sums_ + input * p_.taps() * panel_;
+      for (i64 split = 1; split < splits_; ++split)
+        add(part(index, 0) + start, part(index, split) + start, piece.size[kInputs] * p_.taps() * panel_);
+      write(arguments, piece, part(index, 0) + start);
     });
   }
 
@@ -94,44 +126,61 @@ class WeightGradientStep final : public Step {
   static constexpr std::size_t kMostLines = 3 * kPanelBytes / 16;  ///< A vector has at least 16 bytes.
   static constexpr i64 kWorthThreads = 200'000;                    ///< Multiply-adds.
 
-  /// Taps that read neighbouring pixels of the patch, which the depthwise kernel takes together.
-  struct TapLine {
-    Row first;
-    int count;
-  };
+  static constexpr i64 kMostRows = 384;  ///< In a tile, unless one filter has more.
+  /// For AMX: the planes that are in f32 at once, on their way to bf16.
+  static constexpr i64 kStagedPlanes = 32;
 
   /// A panel of dy stays in L1, except that a large depthwise filter spreads the cost of its halo over a larger box.
   [[nodiscard]] i64 box_pixels() const {
     const auto fitting = static_cast<i64>(kPanelBytes / (panel_ * size_of(real_)));
-    return lesser((depthwise_ && p_.taps() > 9 ? 3 : 1) * fitting, kMostTaps / p_.taps());
+    const i64 factor = kernels_.amx() ? 4 : depthwise_ && p_.taps() > 9 ? 3 : 1;
+    return lesser(factor * fitting, kMostTaps / p_.taps());
   }
 
+  [[nodiscard]] TileDimension lane_dimension() const { return depthwise_ ? kGroups : kOutputs; }
+
+  /// Large tiles hide the copying of both operands, and many spare the threads from adding up each other's sums.
   void choose_tiles() {
-    // Enough rows and columns to hide the copying of both operands, and sums that stay in L2.
-    constexpr i64 kRows = 384;
-    constexpr i64 kColumns = 128;
     constexpr i64 kMostBoxes = 1024;  // In one running sum, which keeps its rounding under f32's 3e-6.
-    tiles_ = {
-        .shape = {p_.groups(), p_.out_channels(), p_.in_channels()},
-        .box = {depthwise_ ? even_piece(p_.groups(), 256, panel_) : 1, even_piece(p_.out_channels(), kColumns, panel_),
-                even_piece(p_.in_channels(), kRows / p_.taps())}};
+    const i64 boxes = pixels_.count();
     // With channels first, a vector of groups has nothing to share with the next.
-    if (depthwise_ && p_.y.strides[kChannel] != 1) tiles_.box[kGroups] = panel_;
-    const i64 wanted = threads_ == 1 ? 1 : ceil_div(8 * i64{threads_}, tiles_.count());
-    splits_ = greater(lesser(wanted, pixels_.count()), ceil_div(pixels_.count(), kMostBoxes));
+    const i64 widest = depthwise_ ? (p_.y.strides[kChannel] == 1 ? 256 : panel_) : kernels_.amx() ? 512 : 128;
+    for (const i64 rows : {kMostRows, kMostRows / 2, kMostRows / 4}) {
+      for (i64 columns = widest; columns >= panel_; columns /= 2) {
+        TileGrid tiles{.shape = {p_.groups(), p_.out_channels(), p_.in_channels()},
+                       .box = {1, 1, even_piece(p_.in_channels(), rows / p_.taps(), kernels_.unit)}};
+        tiles.box[lane_dimension()] = even_piece(tiles.shape[lane_dimension()], columns, panel_);
+        for (const i64 rounds : {0, 1, 2, 3, 4}) {
+          const i64 splits = std::clamp(rounds * threads_ / tiles.count(), ceil_div(boxes, kMostBoxes), boxes);
+          if (const double cycles = cycles_of(tiles, splits); cycles < cycles_) {
+            cycles_ = cycles;
+            tiles_ = tiles;
+            splits_ = splits;
+          }
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] double cycles_of(const TileGrid& tiles, i64 splits) const {
+    const double vectors = ceil_div(tiles.box[lane_dimension()], kernels_.lanes);
+    const double inputs = lesser<i64>(tiles.box[kInputs], p_.in_channels());
+    const double sums = vectors * inputs * p_.taps();
+    const double input_vectors = depthwise_ ? vectors : inputs / kernels_.lanes;
+    const double step = kernels_.amx() ? cost::kAmxStep / (2 * kAmxSide) : cost::kMultiplyAdd;
+    const double box = pixels_.box_volume() * (sums * step + vectors * cost::kTranspose) +
+                       patch_.volume() * input_vectors * cost::kTranspose + cost::kTask;
+    // The sums of a split go to another core.
+    const double task = ceil_div(pixels_.count(), splits) * box + sums * cost::kTranspose * (splits > 1 ? 5 : 2);
+    return rounds_of(tiles.count() * splits, threads_) * task;
   }
 
   void list_rows() {
-    std::ranges::sort(taps_.list, {}, &Tap::pixel);
-    for (i64 input = 0; input < tiles_.box[kInputs]; ++input) {
+    for (i64 input = 0; input < tiles_.box[kInputs] && !kernels_.amx(); ++input) {
       for (const Tap& tap : taps_.list) {
         rows_.push_back({.x = static_cast<int>(tap.pixel * pitches_.pixel + input * pitches_.channel),
                          .sum = static_cast<int>(std::ssize(rows_) * panel_)});
       }
-    }
-    for (std::size_t i = 0; i < rows_.size() && depthwise_; ++i) {
-      if (i == 0 || rows_[i].x != rows_[i - 1].x + panel_) lines_.push_back({.first = rows_[i], .count = 0});
-      ++lines_.back().count;
     }
   }
 
@@ -153,60 +202,116 @@ class WeightGradientStep final : public Step {
                  patch, pitches_);
   }
 
+  /// Few input channels would not fill the squares of AMX, so then each of their taps gets a shifted plane.
+  [[nodiscard]] bool plane_for_each_tap() const { return p_.in_channels() <= kAmxSide / 2; }
+
+  /// Converts the patch of a tile's inputs to planes of bf16.
+  void stage_planes(const Arguments& arguments, const PixelBox& box, i64 first, i64 channels, Elements patch,
+                    Elements planes) const {
+    const i64 pitch = 2 * plane_words_;
+    if (plane_for_each_tap()) {
+      stage_x(arguments, box, first, channels, patch);
+      for (i64 tap = 0; tap < p_.taps(); ++tap) {
+        copy({patch + taps_.list[tap].pixel, pitches_.channel, 1}, {planes + tap * pitch, p_.taps() * pitch, 1},
+             static_cast<int>(channels), static_cast<int>(patch_.span(box.size)));
+      }
+      return;
+    }
+    for (i64 channel = 0; channel < channels; channel += kStagedPlanes) {
+      const i64 count = lesser(channels - channel, kStagedPlanes);
+      stage_x(arguments, box, first + channel, count, patch);
+      copy({patch, pitches_.channel, 1}, {planes + channel * pitch, pitch, 1}, static_cast<int>(count),
+           static_cast<int>(patch_.pixels()));
+    }
+  }
+
+  /// Where a line of a box begins.
+  struct LineStart {
+    i64 dy;
+    i64 pixel;  ///< In the patch.
+  };
+
+  std::span<const LineStart> list_lines(const PixelBox& box, LineStart* starts) const {
+    const Pixels strides = pixel_strides(p_.y);
+    LineStart* end = starts;
+    for_each_index({box.size[0], box.size[1], box.size[2], 1}, [&](const Pixels& at) {
+      *end++ = {.dy = dot(box.origin, strides) + dot(at, strides), .pixel = dot(at, patch_strides_)};
+    });
+    return {starts, end};
+  }
+
   void add_box(const Arguments& arguments, const TileGrid::Box& tile, const PixelBox& box, std::byte* scratch,
                Elements sums) const {
     const Elements patch{scratch + patch_at_, real_};
     const Elements dy{scratch + dy_at_, real_};
+    const bool amx = kernels_.amx();
+    const i64 length = box.size[kWidth];
+    std::array<LineStart, kMostLines> room;
+    const std::span<const LineStart> starts = list_lines(box, room.data());
     int* const offsets = reinterpret_cast<int*>(scratch + offsets_at_);
-    const PixelGrid lines{.shape = box.size, .box = {1, 1, 1, box.size[kWidth]}};
-    std::array<i64, kMostLines> line_starts;  // In dy.
-    for (i64 line = 0; line < lines.count(); ++line) {
-      const Pixels place = lines.at(line).origin;
-      i64 pixel = 0;
-      line_starts[line] = 0;
-      for (int d = 0; d < 4; ++d) {
-        pixel += place[d] * patch_strides_[d];
-        line_starts[line] += (box.origin[d] + place[d]) * p_.y.strides[d];
-      }
-      for (i64 i = 0; i < box.size[kWidth]; ++i)
-        offsets[line * box.size[kWidth] + i] = static_cast<int>((pixel + i) * pitches_.pixel);
+    for (i64 line = 0; line < std::ssize(starts); ++line) {
+      for (i64 i = 0; i < length; ++i)
+        offsets[line * length + i] = static_cast<int>((starts[line].pixel + i) * pitches_.pixel);
     }
 
     if (!bias_) patch_.clear(box, patch, patch_elements_);
-    if (!depthwise_)
-      stage_x(arguments, box, tile.origin[kGroups] * p_.in_channels() + tile.origin[kInputs], tile.size[kInputs],
-              patch);
+    const i64 first_input = tile.origin[kGroups] * p_.in_channels() + tile.origin[kInputs];
+    const i64 words = round_up(ceil_div(patch_.span(box.size), 2), kAmxSide);
+    if (amx) {
+      stage_planes(arguments, box, first_input, tile.size[kInputs], patch, {scratch + planes_at_, DType::bf16});
+      std::memset(dy.data, 0, 2 * words * panel_ * sizeof(float));
+    } else if (!depthwise_) {
+      stage_x(arguments, box, first_input, tile.size[kInputs], patch);
+    }
     const i64 first_output = tile.origin[kGroups] * p_.out_channels() + tile.origin[kOutputs];
-    const i64 outputs = tile.size[depthwise_ ? kGroups : kOutputs];
+    const i64 outputs = tile.size[lane_dimension()];
     for (i64 output = 0; output < outputs; output += panel_, sums = sums + panel_sums_) {
       const i64 count = lesser(outputs - output, panel_);
-      const i64 width = round_up(count, kernels_.lanes);
+      const i64 width = depthwise_ ? pitches_.pixel : amx ? panel_ : round_up(count, kernels_.lanes);
+      const i64 lane = output % staged_;
+      const i64 staged = lesser(outputs - output, staged_);
       const Elements source =
           Elements{arguments.operands[kY], p_.dtype()} + (first_output + output) * p_.y.strides[kChannel];
-      for (i64 line = 0; line < lines.count(); ++line) {
-        copy({source + line_starts[line], p_.y.strides[kWidth], p_.y.strides[kChannel]},
-             {dy + line * box.size[kWidth] * width, width, 1}, static_cast<int>(box.size[kWidth]),
-             static_cast<int>(count));
+      for (i64 line = 0; line < std::ssize(starts) && lane == 0; ++line) {
+        copy({source + starts[line].dy, p_.y.strides[kWidth], p_.y.strides[kChannel]},
+             {dy + (amx ? starts[line].pixel : line * length) * width, width, 1}, static_cast<int>(length),
+             static_cast<int>(staged));
       }
-      Product product{.x = patch,
-                      .rows = rows_.data(),
-                      .row_count = static_cast<int>(tile.size[kInputs] * p_.taps()),
-                      .offsets = offsets,
-                      .steps = static_cast<int>(box.volume()),
-                      .weights = dy,
-                      .sums = sums};
-      if (!depthwise_) {
-        kernels_.multiply(product, static_cast<int>(width / kernels_.lanes), true, dy.data);
-        continue;
+      const Product product{.x = patch + lane,
+                            .rows = rows_.data(),
+                            .row_count = static_cast<int>(tile.size[kInputs] * p_.taps()),
+                            .offsets = offsets,
+                            .steps = static_cast<int>(box.volume()),
+                            .weights = dy + lane,
+                            .sums = sums,
+                            .x_pitch = static_cast<int>(pitches_.pixel)};
+      if (amx) {
+        add_on_amx(scratch, tile.size[kInputs], words, count, sums);
+      } else if (depthwise_) {
+        if (lane == 0) stage_x(arguments, box, first_output + output, staged, patch);
+        kernels_.add_lanewise(product);
+      } else {
+        kernels_.multiply(product, static_cast<int>(width / kernels_.lanes), true, nullptr);
       }
-      stage_x(arguments, box, first_output + output, count, patch);
-      product.row_count = 1;
-      product.sums = {scratch + line_sums_at_, real_};
-      for (const TapLine& line : lines_) {
-        product.rows = &line.first;
-        kernels_.vector_weights[0](product, {.count = line.count, .x_step = panel_, .sum_step = panel_, .run_step = 1});
-      }
-      add(sums, product.sums, panel_sums_);
+    }
+  }
+
+  void add_on_amx(std::byte* scratch, i64 inputs, i64 words, i64 outputs, Elements sums) const {
+    const Elements pairs{scratch + dy_pairs_at_, real_};
+    copy_pairs({{scratch + dy_at_, real_}, 2 * panel_, 1}, panel_, {pairs, panel_, 1}, static_cast<int>(words),
+               static_cast<int>(panel_));
+    const i64 shifts = plane_for_each_tap() ? 1 : p_.taps();
+    for (i64 tap = 0; tap < shifts; ++tap) {
+      amx_multiply({.left = (Elements{scratch + planes_at_, DType::bf16} + taps_.list[tap].pixel).data,
+                    .left_pitch = plane_words_,
+                    .right = pairs.as<float>(),
+                    .right_pitch = panel_,
+                    .sums = sums.as<float>() + tap * panel_,
+                    .sum_pitch = shifts * panel_,
+                    .rows = static_cast<int>(inputs * p_.taps() / shifts),
+                    .steps = static_cast<int>(words),
+                    .columns = static_cast<int>(outputs),
+                    .add = true});
     }
   }
 
@@ -217,7 +322,7 @@ class WeightGradientStep final : public Step {
         Elements{arguments.operands[kWeight], p_.weight.dtype} +
         (tile.origin[kGroups] * strides[ConvProblem::kGroup] + tile.origin[kOutputs] * strides[ConvProblem::kOut] +
          tile.origin[kInputs] * strides[ConvProblem::kIn]);
-    const i64 outputs = tile.size[depthwise_ ? kGroups : kOutputs];
+    const i64 outputs = tile.size[lane_dimension()];
     for (i64 output = 0; output < outputs; output += panel_, sums = sums + panel_sums_) {
       for (i64 tap = 0; tap < p_.taps(); ++tap) {
         copy({sums + tap * panel_, p_.taps() * panel_, 1},
@@ -233,6 +338,7 @@ class WeightGradientStep final : public Step {
   DType real_;
   ProductKernels kernels_;
   i64 panel_;
+  i64 staged_;  ///< The channels of dy that are copied at once. Where they are last, a vector would be a scrap.
   PixelGrid pixels_;
   Patch patch_;
   Pixels patch_strides_ = patch_.strides();
@@ -240,19 +346,59 @@ class WeightGradientStep final : public Step {
   int threads_;
   TileGrid tiles_{};
   i64 splits_ = 1;
+  double cycles_ = Blocking().cycles;
   Pitches pitches_{};
   std::vector<Row> rows_;
-  std::vector<TapLine> lines_;
   i64 patch_elements_ = 0;
+  i64 plane_words_ = 0;
   i64 panel_sums_ = 0;
   i64 tile_sums_ = 0;
   // Places in a thread's scratch.
   i64 patch_at_ = 0;
   i64 dy_at_ = 0;
+  i64 planes_at_ = 0;
+  i64 dy_pairs_at_ = 0;
   i64 offsets_at_ = 0;
-  i64 line_sums_at_ = 0;
   i64 sums_at_ = 0;
   i64 thread_bytes_ = 0;
+};
+
+/// Where the pixels are one axis and there is one tap, the gradient is a linear layer too: of dy transposed, with x
+/// transposed as its weight. That needs no transposition of the result, but cannot split the sum among threads.
+std::optional<ConvProblem> as_linear(const WeightGradientProblem& problem) {
+  constexpr i64 kMostPixels = 1 << 16;
+  const ConvProblem& p = problem.conv;
+  const i64 pixels = p.y.shape[kWidth];
+  if (problem.bias || !p.pointwise() || p.groups() > 1 || pixels > kMostPixels ||
+      p.y.elements() != pixels * p.out_channels())
+    return std::nullopt;
+  const i64 rows = p.out_channels();
+  const i64 columns = p.in_channels();
+  const Dims& dw = p.weight.strides;
+  ConvProblem linear{.x = p.y, .y = p.weight, .weight = p.x};
+  linear.x.shape = {1, 1, 1, rows, pixels};
+  linear.x.strides = {0, 0, 0, p.y.strides[kChannel], p.y.strides[kWidth]};
+  linear.y.shape = {1, 1, 1, rows, columns};
+  linear.y.strides = {0, 0, 0, dw[ConvProblem::kOut], dw[ConvProblem::kIn]};
+  linear.weight.shape = {1, columns, 1, 1, 1, pixels};
+  linear.weight.strides = {0, p.x.strides[kChannel], 0, 0, 0, p.x.strides[kWidth]};
+  linear.axes[2].in = linear.axes[2].out = p.out_channels();
+  return linear;
+}
+
+class LinearGradientStep final : public Step {
+ public:
+  explicit LinearGradientStep(std::unique_ptr<Step> linear) : linear_(std::move(linear)) {}
+
+  [[nodiscard]] std::size_t workspace_size() const override { return linear_->workspace_size(); }
+
+  void run(const Arguments& arguments) const override {
+    const std::array operands{arguments.operands[kY], arguments.operands[kWeight], arguments.operands[kX]};
+    linear_->run({.operands = operands, .workspace = arguments.workspace});
+  }
+
+ private:
+  std::unique_ptr<Step> linear_;
 };
 
 }  // namespace
@@ -263,7 +409,12 @@ Refusal check(const WeightGradientProblem& problem) {
 }
 
 std::unique_ptr<Step> prepare(const WeightGradientProblem& problem, int threads) {
-  return std::make_unique<WeightGradientStep>(problem, threads);
+  auto step = std::make_unique<WeightGradientStep>(problem, threads);
+  if (const std::optional<ConvProblem> linear = as_linear(problem)) {
+    if (choose_method(*linear, threads).blocking.cycles < step->cycles() * (threads > 2 ? 1 : 1.05))
+      return std::make_unique<LinearGradientStep>(prepare(*linear, threads));
+  }
+  return step;
 }
 
 }  // namespace fusium::cpu

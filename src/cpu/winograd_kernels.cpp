@@ -135,7 +135,7 @@ HWY_AFTER_NAMESPACE();
 namespace fusium::cpu {
 
 HWY_EXPORT(kernels);
-WinogradKernels winograd_kernels(bool square) { return HWY_DYNAMIC_DISPATCH(kernels)(square); }
+WinogradKernels winograd_kernels(bool square) { return FUSIUM_DISPATCH(kernels)(square); }
 
 }  // namespace fusium::cpu
 #endif

@@ -1,3 +1,4 @@
+#include <sys/mman.h>
 #include <cstring>
 #include <fusium/device.hpp>
 #include <new>
@@ -9,12 +10,16 @@ namespace fusium {
 namespace {
 
 constexpr std::align_val_t kAlignment{256};
+constexpr std::size_t kHugePage = 2 << 20;
 
 void* allocate(const Device& device, std::size_t bytes) {
   if (bytes == 0) return nullptr;
   if (device.kind() == DeviceKind::cuda) return cuda::Gpu::at(device.index()).allocate(bytes);
   void* data = bytes < (std::size_t{1} << 62) ? operator new(bytes, kAlignment, std::nothrow) : nullptr;
   if (data == nullptr) fail(ErrorCode::out_of_memory, "cannot allocate {} bytes on cpu", bytes);
+  // Packed weights stream faster through huge pages. Where there are none, the advice is ignored.
+  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(data) % kHugePage;
+  if (bytes >= 2 * kHugePage) madvise(static_cast<std::byte*>(data) + skipped, bytes - skipped, MADV_HUGEPAGE);
   return data;
 }
 

@@ -2,7 +2,7 @@
 
 #include "core/fail.hpp"
 #include "core/parallel.hpp"
-#include "cpu/engine.hpp"
+#include "cpu/instruction_sets.hpp"
 #include "cuda/runtime/gpu.hpp"
 
 namespace fusium {
@@ -18,7 +18,7 @@ Device Device::cuda(int index) { return {DeviceKind::cuda, cuda::Gpu::at(index).
 std::string Device::name() const { return kind_ == DeviceKind::cpu ? "cpu" : fmt::format("cuda:{}", index_); }
 
 std::string Device::description() const {
-  if (kind_ == DeviceKind::cpu) return fmt::format("{}, {} threads", cpu::instruction_set(), threads_);
+  if (kind_ == DeviceKind::cpu) return fmt::format("{}, {} threads", cpu::instruction_set().name, threads_);
   const cuda::Gpu& gpu = cuda::Gpu::at(index_);
   return fmt::format("{}, sm_{}, {} multiprocessors", gpu.name(), gpu.info().arch, gpu.info().multiprocessors);
 }
