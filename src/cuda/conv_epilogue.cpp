@@ -63,7 +63,7 @@ std::string epilogue_type(const ConvProblem& p, const ConvForm& form, const Epil
     return is_binary(step.kind) || step.kind <= PostKind::leaky_relu || size_of(p.y.dtype) == 2;
   };
   c.unrolled = p.post.size() <= 3 && std::ranges::all_of(p.post, is_short);
-  c.store = is_slab(needs.slab) ? needs.slab : access_of(p.y, form, c, needs.paired_rows);
+  c.store = needs.slab != Access::elements ? needs.slab : access_of(p.y, form, c, needs.paired_rows);
   if (c.store == Access::elements && size_of(p.y.dtype) == 2 && p.y.strides[ConvProblem::kChannel] == 1 && !c.phased &&
       c.block_columns >= 32) {
     c.store = Access::shifted;

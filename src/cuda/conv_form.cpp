@@ -7,11 +7,9 @@
 namespace fusium::cuda {
 namespace {
 
-/// Small groups are merged up to 64 bytes of channels: the tensor cores' time for the zeros then about equals the time
-/// that reading the inputs from shared memory takes anyway.
-int choose_merged(const ConvProblem& p) {
+int choose_merged(const ConvProblem& p, int bytes) {
   const i64 group_bytes = greater(p.in_channels(), 1) * static_cast<i64>(size_of(p.dtype()));
-  const auto most = static_cast<int>(lesser(greater(64 / group_bytes, 1), p.groups()));
+  const auto most = static_cast<int>(lesser(greater(bytes / group_bytes, 1), p.groups()));
   for (int merged = most; merged > 1; --merged) {
     if (merged == p.groups() || merged * group_bytes % 16 == 0) return merged;
   }
@@ -62,7 +60,7 @@ Refusal check_common(const ConvProblem& p) {
     input_rows *= greater(axis.in, axis.out + axis.taps - 1);
   }
   if (weight_rows >= 0x1p31) return "its weight would have 2^31 rows or more once packed";
-  if (input_rows / choose_merged(p) >= 0x1p31 && !is_depthwise(p)) return "its pixels times its groups reach 2^31";
+  if (input_rows / choose_merged(p, 64) >= 0x1p31 && !is_depthwise(p)) return "its pixels times its groups reach 2^31";
   return std::nullopt;
 }
 
@@ -71,14 +69,14 @@ bool is_depthwise(const ConvProblem& p) {
          p.y.elements() < (i64{1} << 31) && has_near_columns(p);
 }
 
-ConvForm make_form(const ConvProblem& p) {
+ConvForm make_form(const ConvProblem& p, int merged_bytes) {
   ConvForm form{};
   form.transposed = p.transposed;
   form.real_in = p.in_channels();
   form.real_out = p.out_channels();
   form.real_groups = p.groups();
   form.batch = p.batch();
-  form.merged = choose_merged(p);
+  form.merged = choose_merged(p, merged_bytes);
   form.groups = ceil_div(p.groups(), form.merged);
   form.channels = form.merged * p.in_channels();
 
@@ -94,6 +92,11 @@ ConvForm make_form(const ConvProblem& p) {
     form.channels *= form.fold[axis].value;
     phases *= form.phases[axis].value;
   }
+
+  const ConvAxis& width = p.axes[2];
+  const int vector = widest_vector(p.x, ConvProblem::kWidth, 8);
+  form.phases_inside =
+      vector * size_of(p.dtype()) == 16 && (form.fold[2].value | width.stride | width.before) % vector == 0;
 
   const int along_width = form.phases[2].value;
   const bool width_is_contiguous = p.y.strides[ConvProblem::kWidth] == 1;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "cuda/conv_planning.hpp"
 #include "cuda/runtime/tensor_map.hpp"
@@ -17,6 +18,22 @@ int padded_channels(const ConvProblem& p, const ConvForm& form, int bf16_planes 
 }
 
 bool is_folded(const ConvForm& form) { return form.fold[0].value * form.fold[1].value * form.fold[2].value > 1; }
+
+/// If the program is just two copies that both run every time, makes them one launch.
+void pair_gathers(Program& program) {
+  if (program.launches.size() != 2 || (program.packing && program.packing->problem.constant)) return;
+  const auto pair = std::exchange(program.launches, {});
+  Grid grid = pair[0].grid;
+  grid.blocks += pair[1].grid.blocks;
+  program.add(
+      {.name = "conv_gather", .type = fmt::format("GatherPair<{}, {}>", pair[0].kernel.type, pair[1].kernel.type)},
+      grid, [pair](const Arguments& arguments) {
+        GatherPairParams params;
+        for (int i = 0; i < 2; ++i) pair[i].write_params(arguments, params.parts + i);
+        params.first_blocks = pair[0].grid.blocks;
+        return params;
+      });
+}
 
 /// Appends a Gather of rows made of `sizes`, into target(arguments).
 template <class Target>
@@ -86,9 +103,10 @@ FormInput::FormInput(const ConvProblem& p, const ConvForm& form, bool in_place, 
                                                                 height.in, width.in, i64{form.groups} * group_pitch});
   offset_ = program.reserve(desc.bytes());
   add_gather(
-      p, form, fmt::format("InputSource<{}, {}>", to_string(p.dtype()), is_folded(form)),
+      p, form, fmt::format("InputSource<{}, {}, {}>", to_string(p.dtype()), is_folded(form), form.phases_inside),
       {form.batch, depth.in, height.in, width.in, form.groups}, p.x.strides[ConvProblem::kChannel] != 1, program,
       [offset = offset_](const Arguments& arguments) { return arguments.workspace + offset; }, bf16_planes, operand);
+  pair_gathers(program);
 }
 
 bool FormWeight::lies_across(const ConvProblem& p, const ConvForm& form) {
@@ -123,8 +141,8 @@ FormWeight::FormWeight(const ConvProblem& p, const ConvForm& form, Program& prog
       {form.groups, form.columns, form.axes[0].taps, form.axes[1].taps, form.axes[2].taps},
       strides[ConvProblem::kIn] != 1, program, [](const Arguments& arguments) { return arguments.packed_weight; });
 
-  std::string format =
-      fmt::format("matrix {} {} {} {}", to_string(shape), math == F32Math::triple, p.transposed, form.inner_phases);
+  std::string format = fmt::format("matrix {} {} {} {} {}", to_string(shape), form.phases_inside,
+                                   math == F32Math::triple, p.transposed, form.inner_phases);
   for (int axis = 0; axis < 3 && !plain; ++axis)
     format += fmt::format(" {}/{}/{}", p.axes[axis].stride, p.axes[axis].dilation, form.lead[axis]);
   program.end_packing(p, std::move(format), bytes);

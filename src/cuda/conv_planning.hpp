@@ -14,7 +14,9 @@ Refusal check_common(const ConvProblem& problem);
 /// Whether the problem is one for the depthwise kernel, rather than for a matrix kernel.
 bool is_depthwise(const ConvProblem& problem);
 
-ConvForm make_form(const ConvProblem& problem);
+/// Small groups are merged up to `merged_bytes` of channels. At 64, the tensor cores' time for the zeros about equals
+/// the time that reading the inputs from shared memory takes anyway.
+ConvForm make_form(const ConvProblem& problem, int merged_bytes = 64);
 F32Math math_of(const ConvProblem& problem);
 /// How many 32-byte steps the tensor cores may sum before their truncation shows; 0 if that is all of the form's.
 int steps_between_flushes(const ConvProblem& problem, const ConvForm& form);
@@ -69,7 +71,7 @@ struct EpilogueNeeds {
   int tile_columns;
   bool paired_rows;                ///< Whether rows 2i and 2i + 1 of a tile are always neighbours along the width.
   bool reads_past_group = false;   ///< Whether the next group's channels meet zero weights.
-  Access slab = Access::elements;  ///< The kind of slab that outputs go through, if they do.
+  Access slab = Access::elements;  ///< The kind of slab or mirror that outputs go through, if they do.
   int slab_columns = 0;
   const TensorDesc* staged_operand = nullptr;
 };

@@ -99,7 +99,7 @@ Program plan_split(const ConvProblem& p, int splits, const ConvPlanner& plan) {
   const std::size_t offset = program.reserve(parts.y.bytes());
   program.rebind(
       [=](const Arguments& arguments, Operands& operands) { operands[ConvProblem::kY] = arguments.workspace + offset; },
-      program.packing ? program.packing->launches : 0);
+      program.packing && p.constant ? program.packing->launches : 0);
 
   const i64 part_bytes = p.out_channels() * parts.y.strides[kChannel] * static_cast<i64>(sizeof(float));
   const TensorDesc part =

@@ -29,6 +29,7 @@ Operand dy_operand(const ConvProblem& p, const ConvForm& form) {
   dy.problem.x = p.y;
   dy.form.real_in = form.real_out;
   dy.form.channels = form.columns;
+  dy.form.phases_inside = false;
   for (int axis = 0; axis < 3; ++axis) {
     dy.form.real[axis] = dy.form.axes[axis] = {.in = p.axes[axis].out, .out = p.axes[axis].out};
     dy.form.fold[axis] = 1;
@@ -42,10 +43,10 @@ int gradient_planes(const ConvProblem& p) { return p.dtype() != DType::f32 ? 1 :
 
 DType gradient_operand_type(const ConvProblem& p) { return p.dtype() == DType::f32 ? DType::bf16 : p.dtype(); }
 
-ConvForm gradient_form(const ConvProblem& p) {
+ConvForm gradient_form(const ConvProblem& p, int merged_bytes) {
   ConvProblem narrow = p;
   narrow.x.dtype = gradient_operand_type(p);
-  return make_form(narrow);
+  return make_form(narrow, merged_bytes);
 }
 
 double gradient_copy_bytes(const ConvProblem& p, const ConvForm& form) {

@@ -9,7 +9,7 @@ namespace fusium::cuda {
 /// f32 is multiplied as planes of bf16, since only 16-bit operands can be read across their rows.
 int gradient_planes(const ConvProblem& problem);
 DType gradient_operand_type(const ConvProblem& problem);
-ConvForm gradient_form(const ConvProblem& problem);
+ConvForm gradient_form(const ConvProblem& problem, int merged_bytes = 64);
 /// What the copies into the form read and write.
 double gradient_copy_bytes(const ConvProblem& problem, const ConvForm& form);
 

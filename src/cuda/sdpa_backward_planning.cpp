@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <bit>
+#include <cmath>
+
 #include "cuda/sdpa_frame.hpp"
 
 namespace fusium::cuda {
@@ -10,17 +13,98 @@ namespace {
 using enum SdpaProblem::Operand;
 using Backward = SdpaBackwardProblem;
 
-/// Without the extents' addresses, so good only for counting.
-SequenceTiles tiles_of(const SdpaProblem& p, Kept side, int rows) {
-  const bool queries = side == Kept::queries;
-  return {.extents = {.values = {}, .size = queries ? p.q_len : p.kv_len, .packed = queries ? p.q_packed : p.kv_packed},
-          .batch = p.batch,
-          .rows = rows};
+MaskSums mask_sums_of(const SdpaBackwardProblem& p, std::byte* data) {
+  const HeadStrides strides = p.d_mask.value_or(SideLayout()).strides;
+  return {.data = reinterpret_cast<float*>(data),
+          .query_tiles = ceil_div(p.forward.q_len, 64),
+          .key_tiles = ceil_div(p.forward.kv_len, 64),
+          .heads = strides.head != 0 ? p.forward.heads : 1,
+          .by_batch = strides.batch != 0};
 }
 
-template <class Layout>
-GradientOutput output_of(const std::optional<Layout>& layout, std::byte* data, int columns) {
-  return layout ? GradientOutput{.data = data, .strides = layout->strides, .columns = columns} : GradientOutput{};
+/// Starting and finishing a piece, in steps.
+constexpr double kPieceSteps = 1.5;
+
+/// The work on a tile of keys, in steps of 64 queries, if sequences are alike and masks hide nothing.
+struct KeyTileSteps {
+  double mean;
+  double most;
+  double links;  ///< The tiles of keys that a query sees, on average.
+};
+
+KeyTileSteps steps_of(const SdpaProblem& p, int rows) {
+  constexpr int kSamples = 16;
+  const int q_len = p.q_packed ? ceil_div(p.q_len, p.batch) : p.q_len;
+  const int kv_len = p.kv_packed ? ceil_div(p.kv_len, p.batch) : p.kv_len;
+  const Sequences band{
+      .queries = {}, .keys = {}, .left = p.window_left, .right = p.window_right, .bottom_right = p.bottom_right};
+  const Visibility visibility = band.between({0, q_len}, {0, kv_len});
+  double seen = 0;
+  for (int i = 0; i < kSamples; ++i) {
+    const Range keys = visibility.of(static_cast<int>(i64{q_len} * (2 * i + 1) / (i64{2} * kSamples)));
+    const int first = keys.begin / rows;
+    seen += ceil_div(keys.end, rows) - first;
+  }
+  const auto steps = [&](i64 queries) { return static_cast<double>(ceil_div(queries, TileRows::kRows)) * p.group(); };
+  return {.mean = steps(q_len) * seen / kSamples / ceil_div(kv_len, rows),
+          .most = steps(lesser<i64>(q_len, i64{p.window_left} + p.window_right + rows)),
+          .links = seen / kSamples};
+}
+
+/// Shares each tile's steps out among several pieces, where tiles of keys alone would leave much of the GPU idle.
+int choose_parts(KeyTileSteps steps, int tiles, int blocks) {
+  // In steps: writing a piece's sums in f32 and reading them again, and one more launch.
+  constexpr double kPart = 2;
+  constexpr double kJoin = 1.5;
+  const auto length = [&](int parts) {
+    const double overhead = kPieceSteps + (parts > 1 ? kPart : 0);
+    const double mean = steps.mean / parts + overhead;
+    const double longest = std::ceil(steps.most / parts) + overhead;
+    // Pieces of equal cost come in whole rounds; unequal ones even out, to within the shortest.
+    const double rounds = static_cast<double>(tiles) * parts / blocks;
+    const double shortest = greater(2 * mean - longest, overhead);
+    return greater(longest, rounds * mean + (std::ceil(rounds) - rounds) * shortest) + (parts > 1 ? kJoin : 0);
+  };
+  int best = 1;
+  for (int parts = 2; i64{tiles} * parts <= i64{8} * blocks; parts *= 2) {
+    if (length(parts) < 0.95 * length(best)) best = parts;
+  }
+  return best;
+}
+
+/// For the `streams` of each of `entries`, which have `tiles` each.
+GradientOrder choose_order(const SdpaProblem& p, DqSums::Way way, KeyTileSteps steps, int parts, int entries,
+                           int streams, int tiles, int blocks, i64 l2_bytes) {
+  // Uneven pieces end together if the last section has several for each block.
+  const bool uneven = p.banded() || p.mask;
+  i64 last = uneven ? ceil_div(3 * blocks, tiles) : 1;
+  i64 section = way == DqSums::apart ? last : 1;
+  int bundle = 1;
+  if (way == DqSums::relayed) {
+    // A piece should start well after the one whose sums it adds to. If so many streams overflow L2, neighbouring tiles
+    // start together instead, and share their loads.
+    section =
+        greater<i64>(ceil_div((uneven ? 4 : 2) * blocks, tiles), std::lround(4 * blocks / (steps.most / parts + 2)));
+    const i64 fitting = l2_bytes / 2 / (i64{p.group()} * p.q_len * (6 * p.head_dim + 2 * p.v_dim) / parts + 1);
+    if (2 * fitting >= section) {
+      section = lesser(section, greater<i64>(fitting, 1));
+    } else {
+      bundle = lesser(tiles, 4);
+    }
+    last = section;
+  }
+  const int all = entries * streams;
+  const auto early_count = static_cast<int>(greater<i64>(all - last + section / 2, 0) / section);
+  const auto early = static_cast<int>(lesser<i64>(section, all));
+  const int bundles = ceil_div(tiles, bundle);
+  return {.bundle = bundle,
+          .early_streams = early,
+          .early_bundles = early * bundles,
+          .last_streams = all - early_count * early,
+          .early_count = early_count,
+          .streams = streams,
+          .tiles = tiles,
+          .count = all * bundles * bundle};
 }
 
 }  // namespace
@@ -45,52 +129,52 @@ bool has_vector_gradients(const SdpaBackwardProblem& p) {
   return fits(p.dq, p.forward.head_dim) && fits(p.dk, p.forward.head_dim) && fits(p.dv, p.forward.v_dim);
 }
 
-SdpaBackwardSm80Config backward_sm80_config(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
-  const SdpaProblem& f = p.forward;
-  const int widest = round_up(std::max({f.head_dim, f.v_dim, 1}), 16);
-  const int slice = round_up(ceil_div(widest, ceil_div(widest, f.dtype == DType::f32 ? 96 : 128)), 16);
-  const auto padded = [&](int columns) { return round_up(greater(columns, 1), columns > slice ? slice : 16); };
-  SdpaBackwardSm80Config c{.element_bytes = static_cast<int>(size_of(f.dtype)),
-                           .head_dim = padded(f.head_dim),
-                           .v_dim = padded(f.v_dim),
-                           .slice = slice,
-                           .warps = 4,
-                           .streamed = (slice > 64 ? 32 : 64) / (f.dtype == DType::f32 ? 2 : 1),
-                           .vectors = has_vector_gradients(p) && whole_vectors(f.q, f.head_dim, f.dtype) &&
-                                      whole_vectors(f.k, f.head_dim, f.dtype) && whole_vectors(f.v, f.v_dim, f.dtype) &&
-                                      whole_vectors(p.d_o, f.v_dim, f.dtype),
-                           .features = features_of(f, false)};
-  while (c.shared_bytes() > gpu.shared_bytes && c.streamed > 16) c.streamed /= 2;
-  while (c.shared_bytes() > gpu.shared_bytes && c.warps > 1) c.warps /= 2;
-  return c;
+SequenceTiles tiles_of(const SdpaProblem& p, Kept side, int rows) {
+  const bool queries = side == Kept::queries;
+  const int size = queries ? p.q_len : p.kv_len;
+  return {.extents = {.values = {}, .size = size, .packed = queries ? p.q_packed : p.kv_packed},
+          .batch = p.batch,
+          .rows_log2 = std::countr_zero(static_cast<u32>(rows)),
+          .per_entry = ceil_div(size, rows)};
 }
 
-std::string source_of(const SdpaBackwardSm80Config& c) {
-  return fmt::format(
-      "SdpaBackwardSm80Config{{.element_bytes = {}, .head_dim = {}, .v_dim = {}, .slice = {}, .warps = {}, .streamed = "
-      "{}, "
-      ".vectors = {}, .features = {}}}",
-      c.element_bytes, c.head_dim, c.v_dim, c.slice, c.warps, c.streamed, c.vectors, source_of(c.features));
+bool relay_is_slow(const SdpaProblem& p, int rows, int blocks) {
+  // In steps: passing a sum on, and zeroing and converting the sums instead, as a share of the work and at least.
+  constexpr double kLink = 2;
+  constexpr double kShare = 0.25;
+  constexpr double kLaunch = 6;
+  const KeyTileSteps steps = steps_of(p, rows);
+  const double work = tiles_of(p, Kept::keys, rows).count() * (steps.mean + kPieceSteps) * p.kv_heads / blocks;
+  return kLink * steps.links > (1 + kShare) * work + kLaunch;
+}
+
+std::size_t mask_sums_bytes(const SdpaBackwardProblem& p) {
+  const MaskSums sums = mask_sums_of(p, nullptr);
+  return sizeof(float) * 64 * 64 * sums.query_tiles.value * sums.key_tiles.value * sums.heads.value *
+         (sums.by_batch ? p.forward.batch : 1);
 }
 
 i64 BackwardFrame::query_tiles() const {
   return i64{problem_.forward.heads} * tiles_of(problem_.forward, Kept::queries, TileRows::kRows).count();
 }
 
-BackwardFrame::BackwardFrame(const SdpaBackwardProblem& p, const GpuInfo& gpu, Program& program, bool relayed)
+BackwardFrame::BackwardFrame(const SdpaBackwardProblem& p, DqSums dq, bool adds_mask, const GpuInfo& gpu,
+                             Program& program)
     : problem_(p),
-      relayed_(relayed),
-      l2_bytes_(gpu.l2_bytes),
+      dq_(dq),
       tiles_offset_(program.reserve(query_tiles() * sizeof(TileRows))),
-      drawn_offset_(program.reserve(2 * sizeof(int))) {
+      drawn_offset_(program.reserve(2 * sizeof(int))),
+      mask_bytes_(adds_mask ? mask_sums_bytes(p) : 0),
+      dq_bytes_(query_tiles() * TileRows::kRows * dq.columns * sizeof(float)),
+      sums_offset_(program.reserve(mask_bytes_ + dq_bytes_)) {
   add_rows(gpu, program);
   if (!p.d_sinks) return;
   program.add({.name = "sdpa_rows", .type = fmt::format("SdpaSinks<{}>", to_string(p.d_sinks->dtype))},
-              {.blocks = p.forward.batch * p.forward.heads, .threads = 32}, [*this](const Arguments& arguments) {
-                return SdpaSinksParams{
-                    .common = common(arguments),
-                    .lse = {arguments.operands[kLse], problem_.forward.lse.strides, Kind::f32},
-                    .d_sinks = output_of(problem_.d_sinks, arguments.operands[Backward::kDSinks], 1)};
+              {.blocks = p.forward.batch * p.forward.heads, .threads = 32},
+              [*this, strides = p.d_sinks->strides](const Arguments& arguments) {
+                return SdpaSinksParams{.common = common(arguments),
+                                       .lse = {arguments.operands[kLse], problem_.forward.lse.strides, Kind::f32},
+                                       .d_sinks = {arguments.operands[Backward::kDSinks], strides, 1, 0}};
               });
 }
 
@@ -109,162 +193,112 @@ void BackwardFrame::add_rows(const GpuInfo& gpu, Program& program) const {
                .shared_bytes = SdpaRowsParams::kThreads / 32 * sizeof(TileKeys)},
               [*this, scan](const Arguments& arguments) {
                 const SdpaProblem& forward = problem_.forward;
-                return SdpaRowsParams{
-                    .common = common(arguments),
-                    .summaries = scan.common(arguments).summaries,
-                    .o = {arguments.operands[kO], forward.o.strides, forward.v_dim},
-                    .lse = {arguments.operands[kLse], forward.lse.strides, Kind::f32},
-                    .lse_rest = bind_to(forward.lse_rest, arguments.operands[kLseRest]),
-                    .d_lse = bind_to(problem_.d_lse, arguments.operands[Backward::kDLse]),
-                    .dq = relayed_ ? output_of(problem_.dq, arguments.operands[Backward::kDQ], forward.head_dim)
-                                   : GradientOutput{}};
+                return SdpaRowsParams{.common = common(arguments),
+                                      .summaries = scan.common(arguments).summaries,
+                                      .o = {arguments.operands[kO], forward.o.strides, forward.v_dim},
+                                      .lse = {arguments.operands[kLse], forward.lse.strides, Kind::f32},
+                                      .lse_rest = bind_to(forward.lse_rest, arguments.operands[kLseRest]),
+                                      .d_lse = bind_to(problem_.d_lse, arguments.operands[Backward::kDLse]),
+                                      .dq = dq_.way == DqSums::relayed ? dq_output(arguments) : GradientOutput{},
+                                      .zeroed = reinterpret_cast<float*>(arguments.workspace + sums_offset_),
+                                      .zeroed_vectors = static_cast<i64>(
+                                          (mask_bytes_ + (dq_.way == DqSums::added ? dq_bytes_ : 0)) / 16)};
               });
 }
 
-std::optional<BackwardFrame::MaskGradient> BackwardFrame::mask_gradient(int rows, int keys, int blocks,
-                                                                        Program& program) const {
-  if (!problem_.d_mask) return std::nullopt;
-  const SdpaProblem& f = problem_.forward;
-  MaskGradient result;
-  SdpaMaskGradientParams& params = result.params_;
-  params.rows = tiles_of(f, Kept::queries, rows);
-  const int row_tiles = f.q_packed ? params.rows.count() : ceil_div(f.q_len, rows);
-  const std::array counts{f.q_packed ? 1 : f.batch, f.heads, row_tiles, ceil_div(f.kv_len, keys)};
-  const HeadStrides& s = problem_.d_mask->strides;
-  const std::array strides{s.batch, s.head, s.row, s.column};
-  params.all_repeats = 1;
-  int tiles = 1;
-  for (int i = 0; i < 4; ++i) {
-    params.own[i] = strides[i] != 0 ? counts[i] : 1;
-    params.repeats[i] = strides[i] != 0 ? 1 : counts[i];
-    tiles *= params.own[i].value;
-    params.all_repeats *= params.repeats[i].value;
+void BackwardFrame::finish(Program& program) const {
+  if (dq_.way == DqSums::added && query_tiles() > 0) {
+    program.add(
+        {.name = "sdpa_gradient_sums",
+         .type = fmt::format("SdpaDqSums<{}, {}, {}>", to_string(problem_.forward.dtype), dq_.at_once,
+                             has_vector_gradients(problem_))},
+        {.blocks = static_cast<int>(query_tiles()), .threads = SdpaSumsParams::kThreads},
+        [*this](const Arguments& arguments) { return SdpaSumsParams{common(arguments), dq_output(arguments)}; });
   }
-  if (tiles == 0) return std::nullopt;
-
-  // Enough blocks for a few waves, with a few repeats each.
-  params.tiles = tiles;
-  params.splits = greater(lesser(3 * blocks / tiles, params.all_repeats / 4), 1);
-  params.split_repeats = ceil_div(params.all_repeats, params.splits);
-  result.frame_ = std::make_shared<BackwardFrame>(*this);
-  result.layout_ = *problem_.d_mask;
-  result.keys_ = keys;
-  if (params.splits == 1) return result;
-  const auto size = [&](int i, int whole) { return strides[i] != 0 ? whole : 1; };
-  const Dims shape{size(0, counts[0]), size(1, f.heads), size(2, f.q_len), size(3, f.kv_len)};
-  result.part_ = TensorDesc(DType::f32, shape);
-  result.parts_offset_ = program.reserve(params.splits * result.part_.bytes());
-  const auto stride = [&](int i) { return strides[i] != 0 ? result.part_.strides[i] : 0; };
-  params.d_mask.strides = {stride(0), stride(1), stride(2), stride(3)};
-  params.split_stride = result.part_.elements();
-  return result;
+  if (mask_bytes_ == 0 || !problem_.d_mask) return;
+  HeadStrides transposed = problem_.d_mask->strides;
+  std::swap(transposed.row, transposed.column);
+  program.add(
+      {.name = "sdpa_gradient_sums", .type = fmt::format("SdpaMaskSums<{}>", to_string(problem_.d_mask->dtype))},
+      {.blocks = static_cast<int>(mask_bytes_ / (sizeof(float) * 64 * 64)), .threads = SdpaSumsParams::kThreads},
+      [*this, transposed](const Arguments& arguments) {
+        return SdpaSumsParams{common(arguments),
+                              {arguments.operands[Backward::kDMask], transposed, problem_.forward.q_len, 0}};
+      });
 }
 
-SdpaMaskGradientParams BackwardFrame::MaskGradient::bind(const Arguments& arguments) const {
-  SdpaMaskGradientParams bound = params_;
-  bound.common = frame_->common(arguments);
-  bound.rows.extents = bound.common.sequences.queries;
-  bound.d_mask.data = arguments.workspace + parts_offset_;
-  if (params_.splits == 1) bound.d_mask = output_of(frame_->problem_.d_mask, arguments.operands[Backward::kDMask], 1);
-  return bound;
-}
-
-void BackwardFrame::MaskGradient::finish(Program& program) const {
-  if (params_.splits == 1) return;
-  const auto count = static_cast<int>(part_.elements());
-  program.add({.name = "sdpa_mask_join", .type = fmt::format("SdpaMaskJoin<{}>", to_string(layout_.dtype))},
-              {.blocks = ceil_div(count, SdpaMaskJoinParams::kThreads), .threads = SdpaMaskJoinParams::kThreads},
-              [*this, count](const Arguments& arguments) {
-                return SdpaMaskJoinParams{
-                    .parts = reinterpret_cast<const float*>(arguments.workspace + parts_offset_),
-                    .splits = params_.splits,
-                    .count = count,
-                    .heads = static_cast<int>(part_.shape[1]),
-                    .rows = static_cast<int>(part_.shape[2]),
-                    .columns = static_cast<int>(part_.shape[3]),
-                    .d_mask = output_of(frame_->problem_.d_mask, arguments.operands[Backward::kDMask], 1)};
-              });
-}
-
-void BackwardFrame::add_mask_gradient_sm80(const GpuInfo& gpu, Program& program) const {
-  const SdpaBackwardSm80Config c = backward_sm80_config(problem_, gpu);
-  const auto gradient = mask_gradient(16 * c.warps, c.streamed, 2 * gpu.multiprocessors, program);
-  if (!gradient) return;
-  program.add({.name = "sdpa_mask_gradient_sm80",
-               .type = fmt::format("SdpaMaskGradientSm80<{}, {}, {}>", to_string(problem_.forward.dtype),
-                                   to_string(gradient->type()), source_of(c))},
-              {.blocks = gradient->blocks(),
-               .threads = 32 * c.warps,
-               .shared_bytes = greater(c.shared_bytes(), gradient->shared_bytes())},
-              [gradient = *gradient](const Arguments& arguments) { return gradient.bind(arguments); });
-  gradient->finish(program);
+GradientOutput BackwardFrame::dq_output(const Arguments& arguments) const {
+  if (!problem_.dq) return {};
+  return {arguments.operands[Backward::kDQ], problem_.dq->strides, problem_.forward.head_dim, 0};
 }
 
 SdpaBackwardCommon BackwardFrame::common(const Arguments& arguments) const {
   const SdpaProblem& f = problem_.forward;
   const Sequences sequences = f.sequences(arguments.operands);
+  SequenceTiles numbers = tiles_of(f, Kept::queries, TileRows::kRows);
+  numbers.extents = sequences.queries;
   return {.sequences = sequences,
           .rules = f.score_rules(arguments.operands),
           .granule_log2 = granule_log2(f.kv_len),
           .heads = f.heads,
           .group = f.group(),
+          .parts_log2 = 0,
           .tiles = reinterpret_cast<TileRows*>(arguments.workspace + tiles_offset_),
+          .head_tiles = numbers.count(),
+          .dq_sums = reinterpret_cast<float*>(arguments.workspace + sums_offset_ + mask_bytes_),
+          .dq_columns = dq_.columns,
+          .ordered = dq_.way == DqSums::relayed,
+          .mask_sums = mask_bytes_ > 0 ? mask_sums_of(problem_, arguments.workspace + sums_offset_) : MaskSums{},
           .drawn = reinterpret_cast<int*>(arguments.workspace + drawn_offset_),
-          .numbers = {.extents = sequences.queries, .batch = f.batch, .rows = TileRows::kRows},
+          .numbers = numbers,
           .q = {arguments.operands[kQ], f.q.strides, f.head_dim},
           .k = {arguments.operands[kK], f.k.strides, f.head_dim},
           .v = {arguments.operands[kV], f.v.strides, f.v_dim},
           .d_o = {arguments.operands[Backward::kDO], problem_.d_o.strides, f.v_dim}};
 }
 
-std::optional<BackwardFrame::Side> BackwardFrame::side(Kept kept, int rows, int blocks) const {
-  const SdpaProblem& f = problem_.forward;
+std::optional<BackwardSide> BackwardSide::plan(const BackwardFrame& frame, Kept kept, int rows, int blocks,
+                                               const GpuInfo& gpu, Program& program) {
+  const SdpaBackwardProblem& p = frame.problem();
+  const SdpaProblem& f = p.forward;
   const SequenceTiles tiles = tiles_of(f, kept, rows);
-  const bool wanted = kept == Kept::keys ? problem_.dk || problem_.dv || relayed_ : problem_.dq && !relayed_;
+  const DqSums::Way way = frame.dq().way;
+  const bool keys = kept == Kept::keys;
+  const bool wanted = keys ? p.dk || p.dv || way != DqSums::apart : p.dq && way == DqSums::apart;
   if (!wanted || tiles.extents.size == 0) return std::nullopt;
-  Side side;
-  side.frame_ = std::make_shared<BackwardFrame>(*this);
-  side.kept_ = kept;
-  side.rows_ = rows;
-  SdpaSchedule& s = side.order_;
-  s.batch = tiles.extents.packed ? 1 : f.batch;
-  s.streams = kept == Kept::queries ? f.heads : f.kv_heads;
-  s.kv_heads = s.streams;
-  side.tiles_ = tiles.count() / s.batch;
-  s.splits = 1;
-  s.tile_rows = 1;
-  // A section has several pieces for each block: uneven ones then end together, and a piece starts well after the one
-  // whose sums it adds to. If its streams overflow L2, neighbouring tiles start together instead, and share their
-  // loads.
-  const bool uneven = f.banded() || f.mask;
-  i64 section = uneven || relayed_ ? ceil_div((uneven ? 4 : 2) * blocks, side.tiles_) : 1;
-  if (relayed_) {
-    const i64 fitting = l2_bytes_ / 2 / (i64{f.group()} * f.q_len * (6 * f.head_dim + 2 * f.v_dim));
-    if (2 * fitting >= section) {
-      section = lesser(section, fitting);
-    } else {
-      s.splits = lesser(side.tiles_, 4);
-    }
+  BackwardSide side(frame, kept, rows);
+  const KeyTileSteps steps = keys ? steps_of(f, rows) : KeyTileSteps{};
+  if (keys) {
+    side.parts_ = choose_parts(steps, f.kv_heads * tiles.count(), blocks);
+    const auto parts_of = [&](int operand, const std::optional<HeadLayout>& layout, int columns) {
+      if (!layout) return GradientParts();
+      return GradientParts(operand, layout->strides, {f.batch, f.kv_heads, f.kv_len, columns}, side.parts_, program);
+    };
+    side.dk_ = parts_of(Backward::kDK, p.dk, f.head_dim);
+    side.dv_ = parts_of(Backward::kDV, p.dv, f.v_dim);
   }
-  s.section = static_cast<int>(lesser<i64>(section, i64{s.batch} * s.streams));
-  s.tiles = ceil_div(side.tiles_, s.splits);
-  s.count = s.batch * s.streams * s.tiles * s.splits;
+
+  const int entries = tiles.extents.packed ? 1 : f.batch;
+  side.order_ = choose_order(f, way, steps, side.parts_, entries, keys ? f.kv_heads * side.parts_ : f.heads,
+                             tiles.count() / entries, blocks, gpu.l2_bytes);
   return side;
 }
 
-SdpaGradientParams BackwardFrame::Side::bind(const Arguments& arguments) const {
-  const SdpaBackwardProblem& p = frame_->problem_;
-  const SdpaBackwardCommon common = frame_->common(arguments);
-  const bool queries = kept_ == Kept::queries;
+SdpaGradientParams BackwardSide::bind(const Arguments& arguments) const {
+  SdpaBackwardCommon common = frame_.common(arguments);
+  common.parts_log2 = std::countr_zero(static_cast<u32>(parts_));
+  SequenceTiles kept = tiles_;
+  kept.extents = kept_ == Kept::queries ? common.sequences.queries : common.sequences.keys;
   return {.common = common,
-          .kept = {.extents = queries ? common.sequences.queries : common.sequences.keys,
-                   .batch = p.forward.batch,
-                   .rows = rows_},
-          .tiles = tiles_,
+          .kept = kept,
           .order = order_,
-          .dq = output_of(p.dq, arguments.operands[Backward::kDQ], p.forward.head_dim),
-          .dk = output_of(p.dk, arguments.operands[Backward::kDK], p.forward.head_dim),
-          .dv = output_of(p.dv, arguments.operands[Backward::kDV], p.forward.v_dim)};
+          .dq = frame_.dq_output(arguments),
+          .dk = dk_.output(arguments),
+          .dv = dv_.output(arguments)};
+}
+
+void BackwardSide::finish(Program& program) const {
+  GradientParts::join(dk_, dv_, frame_.problem().forward.dtype, has_vector_gradients(frame_.problem()), program);
 }
 
 }  // namespace fusium::cuda

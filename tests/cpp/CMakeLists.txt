@@ -1,18 +1,16 @@
-# The tests are compiled once, and linked to each copy of the library. Only run.cpp, which goes through the copy's
-# instruction sets, is compiled for each.
+# The tests are compiled once, and linked to each copy of the library.
 file(GLOB tests CONFIGURE_DEPENDS *.cpp support/*.cpp)
-list(FILTER tests EXCLUDE REGEX support/run.cpp)
 add_library(fusium_test_objects OBJECT ${tests})
 fusium_unite(fusium_test_objects fusion_test.cpp graph_test.cpp merge_test.cpp sdpa_backward_test.cpp
              sdpa_validation_test.cpp support/conv_cases.cpp support/draw_attention.cpp support/draw_caches.cpp
-             support/draw_layers.cpp support/sdpa_backward_cases.cpp support/sdpa_option_cases.cpp)
+             support/draw_layers.cpp support/large_conv_cases.cpp support/sdpa_backward_cases.cpp support/sdpa_option_cases.cpp)
 target_include_directories(fusium_test_objects PUBLIC .)
 target_link_libraries(fusium_test_objects PUBLIC fusium_objects GTest::gtest_main)
 # The tests' own code takes longer to optimize than to run.
 target_compile_options(fusium_test_objects PUBLIC -O1)
 
 function(fusium_add_test_program program library)
-  add_executable(${program} support/run.cpp)
+  add_executable(${program})
   target_link_libraries(${program} PRIVATE ${library} fusium_test_objects)
 endfunction()
 

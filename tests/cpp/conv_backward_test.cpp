@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/lower.hpp"
 #include "support/conv_cases.hpp"
 #include "support/kernels.hpp"
 #include "support/run.hpp"
@@ -133,6 +134,41 @@ TEST_P(ConvBackward, OnGpu) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cases, ConvBackward, testing::ValuesIn(backward_cases()), testing::PrintToStringParamName());
+
+/// Taps along the height shift dy only where there are pixels enough for the multiprocessors.
+class ShiftedGradient : public ConvBackward {};
+
+TEST_P(ShiftedGradient, OnGpu) {
+  REQUIRE_GPU();
+  check(for_each_gpu_target);
+}
+
+TEST_P(ShiftedGradient, ReachesItsKernel) {
+  const BackwardGraph backward(GetParam(), &WeightedGradients::weight);
+  const Problem problem = detail::lower(detail::state_of(backward.graph)).at(0).problem;
+  const std::string type = cuda::sm90_engine().plan(problem, cuda::kH100).launches.front().kernel.type;
+  EXPECT_NE(type.find(GetParam().name == "narrow" ? ".columns = 16, .shifts = 10," : ".shifts = 3,"), std::string::npos)
+      << type;
+  expect_clean_kernels(cuda::sm90_engine(), problem, cuda::kH100);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cases, ShiftedGradient,
+                         testing::Values(ConvCase{.name = "dilated",
+                                                  .batch = 150,
+                                                  .in = 96,
+                                                  .out = 96,
+                                                  .size = {29, 20},
+                                                  .options = {.padding = {1, 2}, .dilation = 2, .groups = 24},
+                                                  .dtype = DType::f16},
+                                         ConvCase{.name = "narrow",
+                                                  .batch = 60,
+                                                  .in = 40,
+                                                  .out = 40,
+                                                  .size = {30, 21},
+                                                  .kernel = {19, 6},
+                                                  .options = {.padding = {9, 2}, .groups = 40},
+                                                  .dtype = DType::bf16}),
+                         testing::PrintToStringParamName());
 
 TEST(ConvBackwardTf32, AddsNoErrorToInputsThatAreTf32OnGpu) {
   REQUIRE_GPU();

@@ -104,7 +104,7 @@ TEST(ConvPlanning, AnyShapeFitsTheDeviceAndNeedsNoUnfoldedInput) {
       const cuda::Program program = engine->plan(p, gpu);
       for (const cuda::Launch& launch : program.launches) {
         ASSERT_TRUE(launch.grid.blocks > 0 && launch.grid.shared_bytes <= gpu.shared_bytes &&
-                    launch.grid.threads >= 128)
+                    launch.grid.threads >= (launch.kernel.name == "conv_sm90" ? 256 : 32))
             << i << ": " << launch.kernel.type;
       }
       if (c.in >= 16 * groups) {

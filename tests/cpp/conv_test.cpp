@@ -6,6 +6,8 @@
 #include <deque>
 #include <limits>
 
+#include "cuda/chain_planning.hpp"
+#include "cuda/sm90/conv_tiling.hpp"
 #include "graph/lower.hpp"
 #include "support/conv_cases.hpp"
 #include "support/kernels.hpp"
@@ -58,7 +60,8 @@ class Conv : public testing::TestWithParam<ConvCase> {
 
     expected_ = exact();
     for (const std::vector<double>& values : plain_formula(plain)) {
-      allowed_.push_back(allowed_error(relative_error(values, expected_.at(allowed_.size())), case_.dtype));
+      allowed_.push_back(allowed_error(relative_error(values, expected_.at(allowed_.size())),
+                                       case_.f32_output ? DType::f32 : case_.dtype));
       ASSERT_TRUE(std::isfinite(allowed_.back())) << "the plain formula and the reference disagree about NaN or Inf";
     }
   }
@@ -148,6 +151,37 @@ TEST_P(Conv, OnGpu) {
 TEST_P(Conv, KernelsCompileCleanly) { expect_clean_kernels(ConvGraph(GetParam()).graph); }
 
 INSTANTIATE_TEST_SUITE_P(Cases, Conv, testing::ValuesIn(conv_cases()), testing::PrintToStringParamName());
+
+class LargeConv : public Conv {};
+
+TEST_P(LargeConv, OnGpu) {
+  REQUIRE_GPU();
+  prepare();
+  for_each_gpu_target([&](const Target& target) { EXPECT_TRUE(check(target) || target.engine == "sm90"); });
+}
+
+TEST_P(LargeConv, ReachesItsKernel) {
+  const ConvGraph conv(GetParam());
+  const Problem problem = detail::lower(detail::state_of(conv.graph)).at(0).problem;
+  const bool banded = GetParam().name.starts_with("banded");
+  const cuda::Launch last =
+      (banded ? cuda::sm80_engine() : cuda::sm90_engine()).plan(problem, cuda::kH100).launches.back();
+  const auto stores = [&](cuda::Access access) {
+    return last.kernel.type.find(".store = " + cuda::to_source(access)) != std::string::npos;
+  };
+  if (GetParam().name.starts_with("teams")) {
+    using namespace cuda::sm90;
+    const auto& layer = std::get<ConvProblem>(problem);
+    EXPECT_EQ(choose_tiling(layer, cuda::make_form(layer), Reading::channels_last, cuda::kH100, kNoLimit).teams, 2);
+  } else {
+    EXPECT_TRUE(banded ? last.kernel.name == "banded"
+                       : stores(cuda::Access::mirror_channels_last) || stores(cuda::Access::mirror_channels_first))
+        << last.kernel.type;
+  }
+  expect_clean_kernels(banded ? cuda::sm80_engine() : cuda::sm90_engine(), problem, cuda::kH100);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cases, LargeConv, testing::ValuesIn(large_conv_cases()), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace fusium::test

@@ -26,9 +26,10 @@ class RandomProblem {
     const int spatial = pick({1, 2, 2, 3});
     Dims x{pick({1, 2, 3})};
     Dims y = x;
-    const int groups = pick({1, 1, 1, 2, 5, 35});
-    const int in = groups == 1 ? pick({1, 3, 8, 34, 70}) : pick({1, 1, 2, 4, 5});
-    const int out = groups == 1 ? pick({1, 3, 16, 41, 70}) : pick({1, 1, 2, 4, 7});
+    const int groups = pick({1, 1, 1, 1, 2, 5, 32, 35});
+    const bool depthwise = groups > 1 && pick({false, true});
+    const int in = depthwise ? 1 : groups == 1 ? pick({1, 3, 8, 34, 70}) : pick({1, 2, 4, 5, 6});
+    const int out = depthwise ? 1 : groups == 1 ? pick({1, 3, 16, 41, 48, 70}) : pick({1, 2, 4, 7});
     Dims weight{groups, out};
     for (int i = 0; i < 3; ++i) {
       ConvAxis& axis = problem.axes[i];
@@ -44,7 +45,8 @@ class RandomProblem {
     problem.y = laid_out(cpu::sum_type(dtype), y, 4);
     problem.weight = laid_out(dtype, weight, 5);
     Dims operand = y;
-    for (int d = 0; d < 5; ++d) operand[d] = pick({i64{1}, y[d]});
+    const bool like_bias = pick({false, true});  // Only then may sums be kept in y.
+    for (int d = 0; d < 5; ++d) operand[d] = like_bias && d < 4 ? 1 : pick({i64{1}, y[d]});
     problem.post = {{.kind = PostKind::sub,
                      .a = 2,
                      .reversed = pick({false, true}),
@@ -125,7 +127,7 @@ class RandomProblem {
 TEST(ConvMethods, AgreeWithTheReferenceOnCpu) {
   const auto& algorithms = cpu::kConvAlgorithms;
   std::array<int, cpu::kConvAlgorithms.size()> runs{};
-  for (unsigned seed = 0; seed < 400; ++seed) {
+  for (unsigned seed = 0; seed < 500; ++seed) {
     RandomProblem c(seed);
     if (c.multiply_adds() > 1e7) continue;
     const auto expected = c.result_of([&](const Arguments& arguments) { reference::run(c.problem, arguments, 1); }, 0);

@@ -99,6 +99,9 @@ class SdpaBackward : public testing::TestWithParam<SdpaCase> {
     if (!gradients) return false;
     for (const auto& [letter, values] : expected_)
       EXPECT_LE(relative_error(gradients->at(letter), values), allowed_.at(letter)) << "d" << letter;
+    if (case_.options.deterministic) {
+      EXPECT_EQ(differentiate(case_, inputs_, target), gradients);
+    }
     return true;
   }
 

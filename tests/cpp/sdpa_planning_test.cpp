@@ -107,8 +107,9 @@ TEST(SdpaPlanning, Sm90SaysWhyItRefuses) {
   EXPECT_EQ(reason({.name = "", .head_dim = 256, .dtype = DType::f32}),
             "the head size is 256, and its limit in f32 is 128");
   EXPECT_EQ(reason({.name = "", .dtype = DType::f16}, kA10), "the GPU has compute capability 8.6, and it needs 9.0");
-  EXPECT_NE(reason({.name = "", .arrangement = Arrangement::misaligned, .dtype = DType::f16}).find("16 bytes"),
-            std::string::npos);
+  EXPECT_NE(
+      reason({.name = "", .q_len = 8, .arrangement = Arrangement::misaligned, .dtype = DType::f16}).find("16 bytes"),
+      std::string::npos);
 }
 
 TEST(SdpaSchedule, CoversEachRowsVisibleKeysOnce) {

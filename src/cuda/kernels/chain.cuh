@@ -9,6 +9,7 @@ namespace fusium::cuda {
 template <PostKind kKind, PostForm kForm = PostForm::value>
 struct Unary {
   static constexpr bool kStreams = false;
+  static constexpr bool kPerChannel = false;
 
   template <class Out, int kCount, class Site>
   static FUSIUM_DEVICE void apply(Accumulator<Out> (&x)[kCount], const StepParams& p, const Site&) {
@@ -22,8 +23,9 @@ struct Unary {
 
 template <PostKind kKind, class T, Access kAccess, bool kReversed, PostForm kForm = PostForm::value>
 struct Binary {
+  static constexpr bool kPerChannel = kAccess == Access::channel || kAccess == Access::channel_pairs;
   /// Whether the operand comes straight from memory, and may be too large to be in a cache.
-  static constexpr bool kStreams = kAccess != Access::channel && kAccess != Access::channel_pairs && !is_slab(kAccess);
+  static constexpr bool kStreams = !kPerChannel && !is_slab(kAccess);
   using Element = T;
 
   template <class Out, int kCount, class Site>
@@ -44,6 +46,7 @@ struct Binary {
 template <class T, Access kAccess>
 struct Keep {
   static constexpr bool kStreams = false;
+  static constexpr bool kPerChannel = false;
 
   template <class Out, int kCount, class Site>
   static FUSIUM_DEVICE void apply(Accumulator<Out> (&x)[kCount], const StepParams& p, const Site& site) {
@@ -74,17 +77,18 @@ struct Chain {
     }
   }
 
-  /// Calls body(tensor, bytes in an element) for each operand that streams from memory.
-  template <class Body>
-  static FUSIUM_DEVICE void for_each_stream([[maybe_unused]] const Params& p, [[maybe_unused]] Body body) {
+  /// Calls body(tensor, bytes in an element) for each operand that is per channel or, if not, streams from memory.
+  template <bool kPerChannel, class Body>
+  static FUSIUM_DEVICE void for_each_operand([[maybe_unused]] const Params& p, [[maybe_unused]] Body body) {
     [[maybe_unused]] int step = 0;
-    (visit<Steps>(p.steps[step++], body), ...);
+    (visit<Steps, kPerChannel>(p.steps[step++], body), ...);
   }
 
  private:
-  template <class Step, class Body>
+  template <class Step, bool kPerChannel, class Body>
   static FUSIUM_DEVICE void visit([[maybe_unused]] const StepParams& p, [[maybe_unused]] Body body) {
-    if constexpr (Step::kStreams) body(p.other, static_cast<int>(sizeof(typename Step::Element)));
+    if constexpr (kPerChannel ? Step::kPerChannel : Step::kStreams)
+      body(p.other, static_cast<int>(sizeof(typename Step::Element)));
   }
 };
 

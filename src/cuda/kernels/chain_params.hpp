@@ -29,11 +29,17 @@ enum class Access : u8 {
   pixel_pairs,    ///< Contiguous along the width and aligned to pairs; not f64, and channels under 2^31 bytes apart.
   phase_pairs,    ///< Contiguous and aligned likewise, where neighbouring columns of a product are neighbours along the
                   ///< width.
+  // An output, through shared memory and copies of its runs:
+  mirror_channels_last,
+  mirror_channels_first,
   // Through shared memory and TMA:
   slab_channels_last,
   slab_channels_first,
 };
 
+FUSIUM_PORTABLE constexpr bool is_mirror(Access access) {
+  return access == Access::mirror_channels_last || access == Access::mirror_channels_first;
+}
 FUSIUM_PORTABLE constexpr bool is_slab(Access access) { return access >= Access::slab_channels_last; }
 
 struct StepParams {

@@ -43,9 +43,10 @@ struct ConvForm {
   Divisor fold[3];
   Divisor phases[3];
   int shift[3];
-  int lead[3];   ///< Zero taps before a transposed convolution's first.
-  int channels;  ///< A group's: (folded phase, real group, input channel).
-  int columns;   ///< A group's: (outer phase, real group, output channel, inner phase).
+  int lead[3];         ///< Zero taps before a transposed convolution's first.
+  int channels;        ///< A group's: (folded phase, real group, input channel).
+  bool phases_inside;  ///< Whether it is (input channel, folded phase) instead, which makes runs of a channels-first x.
+  int columns;         ///< A group's: (outer phase, real group, output channel, inner phase).
   /// The width's phases are innermost where that makes neighbouring columns neighbours in memory. Otherwise this is 1.
   int inner_phases;
   Divisor phase_columns;  ///< The columns of one outer phase, padded so that no block of the epilogue spans two.
@@ -73,6 +74,10 @@ struct ConvForm {
 
   /// Splits one of the form's channels into its folded phases, and returns the real channel within the form's group.
   FUSIUM_PORTABLE int unfold(int channel, int (&phase)[3]) const {
+    if (phases_inside) {
+      for (int axis = 2; axis >= 0; --axis) phase[axis] = fold[axis].take(channel);
+      return channel;
+    }
     int real_channel = channel;
     if (merged == 1) {
       real_channel = real_in.take(channel);
@@ -150,6 +155,11 @@ struct GatherParams {
   ConvForm form;
   TensorRef x;
   WeightRef weight;
+};
+
+struct GatherPairParams {
+  GatherParams parts[2];
+  int first_blocks;
 };
 
 constexpr int kGatherThreads = 256;

@@ -19,8 +19,8 @@ FUSIUM_DEVICE void read_evenly(const T* first, i64 stride, int count, ChunkEleme
     elements[e] = Packet<T, 1>::load(first, e < count);
 }
 
-/// Rows are (pixel, group), and hold the group's channels.
-template <class T, bool kFolded>
+/// Rows are (pixel, group), and hold the group's channels. With kRuns, each chunk is an aligned one of x.
+template <class T, bool kFolded, bool kRuns>
 class InputSource {
  public:
   static constexpr F32Math kMath = F32Math::native;
@@ -62,12 +62,22 @@ class InputSource {
   }
 
   FUSIUM_DEVICE void read(int channel, ChunkElements<T>& elements) const {
-    if constexpr (kFolded) {
+    if constexpr (kRuns) {
+      const Entry entry = entry_of(channel - first_channel_);
+      const auto run = Packet<T, 16 / sizeof(T)>::load(start_ + entry.offset, has(entry));
+      FUSIUM_UNROLL
+      for (int i = 0; i < static_cast<int>(16 / lesser(sizeof(T), 4)); ++i) {
+        if constexpr (sizeof(T) == 2) {
+          elements[i].words[0] = run.words[i / 2] >> i % 2 * 16;
+        } else {
+          elements[i * 4 / sizeof(T)].words[i % (sizeof(T) / 4)] = run.words[i];
+        }
+      }
+    } else if constexpr (kFolded) {
       FUSIUM_UNROLL
       for (int e = 0; e < static_cast<int>(16 / sizeof(T)); ++e) {
         const Entry entry = entry_of(channel - first_channel_ + e);
-        elements[e] = Packet<T, 1>::load(start_ + entry.offset,
-                                         ((above_ + entry.phases) & (below_ - entry.phases) & kGuards) == kGuards);
+        elements[e] = Packet<T, 1>::load(start_ + entry.offset, has(entry));
       }
     } else {
       read_evenly(start_ + channel * p_.x.strides[4], p_.x.strides[4], channels_ - channel, elements);
@@ -89,6 +99,10 @@ class InputSource {
   };
   static FUSIUM_DEVICE Entry& entry_of(int index) {
     return shared_at<Entry>(shared_base() + 16 * (kGatherChunks + index));
+  }
+
+  FUSIUM_DEVICE bool has(const Entry& entry) const {
+    return ((above_ + entry.phases) & (below_ - entry.phases) & kGuards) == kGuards;
   }
 
   const GatherParams& p_;
@@ -148,12 +162,11 @@ struct Gather {
   static constexpr int kElements = 16 / sizeof(T);
   using Chunk = Packet<T, kElements>;
 
-  static FUSIUM_DEVICE void run(const Params& p) {
+  static FUSIUM_DEVICE void run(const Params& p, int block = static_cast<int>(blockIdx.x)) {
     const GatherGeometry& g = p.geometry;
     const int thread = static_cast<int>(threadIdx.x);
     const int lanes = 1 << g.lanes_log2;
     const int rows = kGatherChunks >> g.lanes_log2;
-    int block = static_cast<int>(blockIdx.x);
     const int first_chunk = g.blocks_in_row.take(block) * lanes;
     const int first_row = block * rows;
     const auto slot = [&](int index) -> uint4& {
@@ -236,6 +249,22 @@ struct Gather {
       corrections.store(target + g.rows * i64{g.chunks} * kElements, exists);
     }
     value.store(target, exists);
+  }
+};
+
+/// Two copies in one launch.
+template <class First, class Second>
+struct GatherPair {
+  using Params = GatherPairParams;
+  static constexpr int kMaxThreads = First::kMaxThreads;
+  static constexpr int kMinBlocks = First::kMinBlocks;
+
+  static FUSIUM_DEVICE void run(const Params& p) {
+    if (const auto block = static_cast<int>(blockIdx.x); block < p.first_blocks) {
+      First::run(p.parts[0], block);
+    } else {
+      Second::run(p.parts[1], block - p.first_blocks);
+    }
   }
 };
 

@@ -3,14 +3,18 @@
 // A persistent block has one or two consumer warpgroups and a producer warpgroup. One producer warp loads patches of
 // the input by TMA, which fills the padding with zeros, and another loads weights. Where a patch has a halo it is
 // loaded once for all its taps, and consumers pick each tap's rows out of it with ldmatrix. Channels-first patches are
-// transposed in shared memory by a second producer warpgroup. A third warp moves outputs, where TMA can reach them.
+// transposed in shared memory by a second producer warpgroup. The other two warps move outputs.
 //
-// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 128 of its 216 or 232
+// Two consumers either share each tile, or take tiles in turn as two teams: then one finishes its outputs while the
+// other multiplies, but neither gains from the other's loads.
+//
+// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 128 of its 184 to 232
 // registers.
 #pragma once
 
 #include "cuda/kernels/conv_epilogue.cuh"
 #include "cuda/kernels/conv_sm90_config.hpp"
+#include "cuda/kernels/conv_sm90_mirror.cuh"
 #include "cuda/kernels/conv_sm90_producers.cuh"
 #include "cuda/kernels/conv_sm90_slabs.cuh"
 #include "cuda/kernels/mma.cuh"
@@ -29,21 +33,28 @@ class ConvSm90 {
     const Block block{p};
     if (warp == 0 && elect_one()) block.init_patches();
     if (warp == 1 && elect_one()) block.init_weights();
-    if (kStaged && warp == 2 && elect_one()) block.slab_ring().init(Block::consumer_warps());
+    const bool moves = kStaged && warp >= 2 && warp < 2 + p.teams;
+    if (moves && elect_one()) Block{p, warp - 2}.slab_ring().init(block.consumer_warps());
+    if (kMirrored && warp == 2 && elect_one()) block.slab_ring().init(block.consumer_warps(), Mirrored::kMovers);
     synchronize_cluster<C.cluster>();
 
     if (warp < Block::kProducerWarps) {
-      release_registers<40>();
+      release_registers<kProducerRegisters>();
       const ConvProducers<T, C, typename Epilogue::Chain> producers{block};
       if (warp == 0) producers.load_patches();
       if (warp == 1) producers.load_weights();
       if constexpr (kStaged) {
-        if (warp == 2 && elect_one()) SlabMover<Out, kEpilogue, Block>(block).run();
+        if (moves && elect_one()) SlabMover<Out, kEpilogue, Block>(Block{p, warp - 2}).run();
+      }
+      if constexpr (kMirrored) {
+        if (warp / 2 == 1 && !p.mirror.by_consumers) Mirrored::move_all(block, warp - 2);
       }
       if (warp >= 4 && C.transposes) producers.transpose_patches(warp - 4);
     } else {
-      claim_registers<C.transposes ? 216 : 232>();
-      Consumer(block, warp - Block::kProducerWarps).run();
+      claim_registers<C.transposes ? 256 - kProducerRegisters : 252 - kProducerRegisters / 2>();
+      const int own = warp - Block::kProducerWarps;
+      const int team = own / 4 & (p.teams - 1);
+      Consumer(Block{p, team}, own - 4 * team).run();
     }
     if constexpr (C.cluster > 1)
       synchronize_cluster<C.cluster>();  // Its partner may still signal this block's barriers.
@@ -54,8 +65,12 @@ class ConvSm90 {
   using Out = typename Epilogue::Output;
   static constexpr EpilogueConfig kEpilogue = Epilogue::kConfig;
   static constexpr bool kStaged = is_slab(kEpilogue.store);
+  static constexpr bool kMirrored = is_mirror(kEpilogue.store);
+  static constexpr int kMirrorBarrier = 3;  ///< After those of the turns.
+  using Mirrored = Mirror<Out, kEpilogue, Block>;
   static constexpr int kWidth = C.product_columns();
   static constexpr int kSums = C.strips * C.columns / 2;
+  static constexpr int kProducerRegisters = !kMirrored ? 40 : C.transposes && kSums > 32 ? 56 : 72;
   static constexpr int kOwnRows = C.x_across ? 2 : 1;
   static constexpr int kStepsInTap = C.chunk_bytes / 32;
   static constexpr int kStepsInStage = C.stage_taps * kStepsInTap;
@@ -71,10 +86,12 @@ class ConvSm90 {
           warp_(warp),
           patches_(block.patch_ring()),
           weights_(block.weight_ring()),
-          slabs_(block.slab_ring()) {}
+          slabs_(block.slab_ring()),
+          turns_(block.team, block.p.teams) {}
 
     FUSIUM_DEVICE void run() {
-      block_.for_each_tile([&](const ConvTile& tile) {
+      if (block_.team > 0) skip_tile();
+      block_.template for_each_tile<true>([&](const ConvTile& tile) {
         multiply();
         const auto finished = Epilogue::template tile<C.strips, C.columns>(
             C.flush_stages > 0 ? totals_ : sums_, p_.output, p_.chain, tile.group, tile.column,
@@ -82,13 +99,22 @@ class ConvSm90 {
         finished.repair();
         if constexpr (kStaged) {
           store_staged(finished);
+        } else if constexpr (kMirrored) {
+          store_mirrored(finished, tile);
         } else {
           finished.store();
         }
+        if (p_.teams > 1) skip_tile();
       });
     }
 
    private:
+    /// Passes over the stages of one of the other team's.
+    FUSIUM_DEVICE void skip_tile() {
+      if constexpr (!Block::kOneRing) patches_.skip(p_.patch.count);
+      weights_.skip(p_.patch.count * (C.patch_taps / C.stage_taps));
+    }
+
     /// A warp's strips are neighbours where it may pick its rows, so that it writes longer runs of pixels.
     FUSIUM_DEVICE int tile_row(int strip, int row) const {
       return C.gathers ? (warp_ * C.strips + strip) * 16 + row
@@ -112,10 +138,31 @@ class ConvSm90 {
       });
     }
 
+    template <class Tile>
+    FUSIUM_DEVICE void store_mirrored(const Tile& tile, const ConvTile& place) {
+      const Mirrored mirror(block_, place, slabs_.stage());
+      const auto join = [&] { named_barrier_wait(kMirrorBarrier, 32 * block_.consumer_warps()); };
+      p_.mirror.by_consumers ? join() : slabs_.wait_until_full();
+      tile.for_each_strip([&](int strip) {
+        tile.for_each_block([&](int index) {
+          const OutputBlock<kEpilogue> site = tile.locate(strip, index);
+          float values[kEpilogue.block_columns / 2];
+          tile.evaluate(strip, index, site, values);
+          mirror.store(site, values);
+        });
+      });
+      fence_async_proxy();
+      __syncwarp();
+      if (!p_.mirror.by_consumers) return slabs_.release();
+      join();
+      mirror.move_share(warp_, block_.consumer_warps());
+    }
+
     FUSIUM_DEVICE void multiply() {
       FUSIUM_UNROLL
       for (int i = 0; i < kSums; ++i) sums_[i] = totals_[i] = 0;
       if constexpr (C.gathers) locate_rows();
+      turns_.take();
       int stage = 0;
 #pragma unroll 1
       for (int patch = 0; patch < p_.patch.count; ++patch) {
@@ -141,6 +188,7 @@ class ConvSm90 {
         }
         if constexpr (!Block::kOneRing) patches_.release();
       }
+      turns_.pass();
       if constexpr (kOverlaps) finish_products();
       pin(sums_);
       if constexpr (C.flush_stages > 0) flush(sums_, totals_);
@@ -240,10 +288,11 @@ class ConvSm90 {
 
     const Block& block_;
     const Params& p_;
-    int warp_;  ///< Among the consumers' warps.
+    int warp_;  ///< In its team.
     Ring<> patches_;
     Ring<> weights_;
     Ring<> slabs_;
+    Turns turns_;
     Barrier held_{};  ///< Frees the last stage of weights, which products may still be reading.
     u32 rows_[C.strips * kOwnRows];
     InputFragment<C.planes() == 2 ? C.math : F32Math::native> fragments_[2][C.strips];  ///< TMA has rounded TF32.

@@ -9,7 +9,7 @@ namespace fusium::cuda {
 struct ConvSm90Config {
   static constexpr int kMaxPatchTaps = 128;
   static constexpr int kMaxStages = 16;
-  static constexpr int kBarrierBytes = 4 * 16 * kMaxStages;
+  static constexpr int kBarrierBytes = 4 * 16 * kMaxStages;  ///< Slabs have a stage fewer, which leaves a word spare.
 
   int columns;      ///< In a tile.
   int strips;       ///< Each consumer has this many times 64 rows.
@@ -80,16 +80,17 @@ struct ConvSchedule {
 /// A patch is the inputs, one chunk of channels each, that a tile reads through some taps: all of those along the inner
 /// axes, which then have a halo, and one along the others.
 struct PatchLayout {
-  Divisor outer_taps[3];  ///< 1 along an axis with a halo.
-  int count;              ///< In a tile.
-  int pitch[4];           ///< Rows of the patch from one pixel of the box to the next.
-  int skew;               ///< Inputs before the first that is needed, which align a channels-first load.
-  int pieces;             ///< A long line takes several loads.
-  int piece_step;         ///< Inputs from one to the next.
-  Divisor width;          ///< Of one.
-  int lines;              ///< Runs of `width` in all.
-  int bytes;              ///< That arrive.
-  int stride;             ///< From one stage to the next.
+  int outer_taps[3];  ///< 1 along an axis with a halo.
+  int count;          ///< In a tile.
+  int chunks;         ///< Of channels.
+  int pitch[4];       ///< Rows of the patch from one pixel of the box to the next.
+  int skew;           ///< Inputs before the first that is needed, which align a channels-first load.
+  int pieces;         ///< A long line takes several loads.
+  int piece_step;     ///< Inputs from one to the next.
+  Divisor width;      ///< Of one.
+  int lines;          ///< Runs of `width` in all.
+  int bytes;          ///< That arrive.
+  int stride;         ///< From one stage to the next.
   u16 tap_rows[ConvSm90Config::kMaxPatchTaps];  ///< From the first tap's; elements, if x is read across.
 
   /// Where an element is in a patch that lies as it arrives with channels first.
@@ -101,13 +102,23 @@ struct PatchLayout {
 
 /// A slab is (pixel, column), or with channels first (piece of the width, line, column, pixel in the piece).
 struct SlabLayout {
-  int count;
+  int count;   ///< For each team.
   int offset;  ///< In shared memory.
   int stride;
   int bytes;  ///< That one load brings.
   Divisor piece_width;
   int piece_stride;
   u32 swizzle_mask;  ///< With channels first: the swizzle's row bytes less 16, or 0.
+};
+
+/// A tile of outputs in shared memory, along the output's five dimensions. A run is contiguous in both places.
+struct MirrorLayout {
+  int pitches[5];   ///< In bytes. Each equals the output's stride, modulo 16.
+  Divisor runs[5];  ///< 1 along a dimension that lies within a run.
+  int run_count;
+  bool by_consumers;  ///< Whether they move the runs themselves, which is quicker but overlaps nothing.
+  int run_axis;       ///< The outermost of those.
+  int run_size;       ///< Along it, unless the output ends first.
 };
 
 template <class Chain>
@@ -118,8 +129,12 @@ struct ConvSm90Params {
   TensorMap operand;
   ConvSchedule schedule;
   PatchLayout patch;
-  SlabLayout slabs;
+  SlabLayout slabs;  ///< A mirror takes the place of a slab.
+  MirrorLayout mirror;
   int group_pitch;
+  int early_patches;  ///< The chunks that go to L2 while the previous kernel ends.
+  int early_weights;
+  int teams;  ///< With 2, each consumer has tiles and slabs of its own.
   // Shared memory holds, in order: patches, those that await transposing, slabs, weights, and barriers.
   int patch_stages;
   int raw_stages;

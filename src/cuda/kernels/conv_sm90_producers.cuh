@@ -22,19 +22,26 @@ struct ConvBlock {
   using WeightTile = Tile<C.weight_across, C.columns>;
 
   const Params& p;
+  int team = 0;
 
-  static FUSIUM_DEVICE int consumer_warps() { return static_cast<int>(blockDim.x / 32) - kProducerWarps; }
+  /// Those that share a tile.
+  FUSIUM_DEVICE int consumer_warps() const {
+    return p.teams > 1 ? 4 : static_cast<int>(blockDim.x / 32) - kProducerWarps;
+  }
   static FUSIUM_DEVICE int rank() { return static_cast<int>(blockIdx.x % C.cluster); }
 
-  FUSIUM_DEVICE Ring<> ring(int index, int stages) const {
-    return Ring<>(shared_base() + p.barrier_offset + index * 16 * ConvSm90Config::kMaxStages, stages);
+  FUSIUM_DEVICE Ring<> ring(int index, int stages, int first = 0) const {
+    return Ring<>(shared_base() + p.barrier_offset + 16 * (index * ConvSm90Config::kMaxStages + first), stages);
   }
   FUSIUM_DEVICE Ring<> patch_ring() const { return ring(0, p.patch_stages); }
   FUSIUM_DEVICE Ring<> raw_ring() const { return ring(1, p.raw_stages); }
   FUSIUM_DEVICE Ring<> weight_ring() const { return kOneRing ? patch_ring() : ring(2, p.weight_stages); }
-  FUSIUM_DEVICE Ring<> slab_ring() const { return ring(3, p.slabs.count); }
+  FUSIUM_DEVICE Ring<> slab_ring() const { return ring(3, p.slabs.count, team * p.slabs.count); }
 
-  FUSIUM_DEVICE u32 slab_at(int stage) const { return shared_base() + p.slabs.offset + stage * p.slabs.stride; }
+  FUSIUM_DEVICE u32 spare_word() const { return shared_base() + p.barrier_offset + ConvSm90Config::kBarrierBytes - 4; }
+  FUSIUM_DEVICE u32 slab_at(int stage) const {
+    return shared_base() + p.slabs.offset + (team * p.slabs.count + stage) * p.slabs.stride;
+  }
   FUSIUM_DEVICE u32 patch_at(int stage) const { return shared_base() + stage * p.patch.stride; }
   FUSIUM_DEVICE u32 raw_at(int stage) const { return patch_at(p.patch_stages + stage); }
   FUSIUM_DEVICE WeightTile weight_tile(int stage, int tap, int plane) const {
@@ -52,16 +59,19 @@ struct ConvBlock {
     weight_ring().init(consumer_warps() * C.cluster, kOneRing ? 2 : 1);
   }
 
-  static FUSIUM_DEVICE u32 first_index() { return blockIdx.x / C.cluster; }
-  static FUSIUM_DEVICE u32 index_step() { return gridDim.x / C.cluster; }
+  /// Of a team's tiles.
+  FUSIUM_DEVICE u32 first_index() const { return (blockIdx.x + team * gridDim.x) / C.cluster; }
+  FUSIUM_DEVICE u32 index_step() const { return p.teams * gridDim.x / C.cluster; }
   FUSIUM_DEVICE ConvTile tile_at(u32 index) const {
     return p.schedule.at(static_cast<int>(index), C.cluster, rank(), C.columns);
   }
 
-  template <class Body>
+  /// The block's or, with kOwn, the team's.
+  template <bool kOwn = false, class Body>
   FUSIUM_DEVICE void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (u32 index = first_index(); index < static_cast<u32>(p.schedule.count); index += index_step())
+    for (u32 index = first_index(); index < static_cast<u32>(p.schedule.count);
+         index += kOwn ? index_step() : gridDim.x / C.cluster)
       body(tile_at(index));
   }
 
@@ -78,7 +88,8 @@ struct ConvBlock {
   }
 };
 
-/// Consumers touch global memory only after a load has arrived, so only these wait for the previous kernel.
+/// Consumers touch global memory only after a load has arrived, so only these wait for the previous kernel. Before
+/// that, the first row and column of tiles ask L2 for their first chunks: it stays coherent, whoever still writes them.
 template <class T, ConvSm90Config C, class Chain>
 struct ConvProducers {
   using Block = ConvBlock<T, C, ConvSm90Params<typename Chain::Params>>;
@@ -91,58 +102,84 @@ struct ConvProducers {
     const auto& p = block.p;
     const ConvAxis(&axes)[3] = p.output.form.axes;
     Ring<> ring = C.transposes ? block.raw_ring() : block.patch_ring();
-    wait_for_previous_kernel();
+    if (const ConvTile first = block.tile_at(block.first_index()); first.column == 0 && elect_one()) {
+      const int w = axes[2].source(first.first.at[3], 0) - p.patch.skew;
+#pragma unroll 1
+      for (int chunk = 0; chunk < p.early_patches; ++chunk) {
+        const int c = first.group * p.group_pitch + chunk * Block::kChunk;
+        tma_prefetch(p.x, kWidthFirst ? w : c, kWidthFirst ? c : w, axes[1].source(first.first.at[2], 0),
+                     axes[0].source(first.first.at[1], 0), first.first.at[0]);
+      }
+    }
+    __syncwarp();
     block.for_each_tile([&](const ConvTile& tile) {
-      for_each_patch([&](int depth, int height, int width, int channel) {
-        ring.wait_until_empty();
-        if (elect_one()) {
+      if (elect_one()) {
+        for_each_patch([&](int depth, int height, int width, int channel) {
+          ring.wait_until_empty();
           ring.full().arrive_expecting(p.patch.bytes);
           u32 target = C.transposes ? block.raw_at(ring.stage()) : block.patch_at(ring.stage());
           const int c = tile.group * p.group_pitch + channel;
           int w = axes[2].source(tile.first.at[3], width) - p.patch.skew;
+          int pieces = p.patch.pieces;
 #pragma unroll 1
-          for (int piece = 0; piece < p.patch.pieces;
-               ++piece, w += p.patch.piece_step, target += p.patch.width.value * C.chunk_bytes) {
+          do {
             tma_load(target, ring.full(), p.x, kWidthFirst ? w : c, kWidthFirst ? c : w,
                      axes[1].source(tile.first.at[2], height), axes[0].source(tile.first.at[1], depth),
                      tile.first.at[0]);
-          }
-        }
-        __syncwarp();
-        ring.advance();
-      });
-      Chain::for_each_stream(
+            w += p.patch.piece_step;
+            target += p.patch.width.value * C.chunk_bytes;
+          } while (--pieces > 0);
+          ring.advance();
+        });
+      }
+      __syncwarp();
+      Chain::template for_each_operand<false>(
           p.chain, [&](const TensorRef& operand, int element_bytes) { prefetch(tile, operand, element_bytes); });
+      Chain::template for_each_operand<true>(p.chain, [&](const TensorRef& operand, int element_bytes) {
+        prefetch_channels(tile, operand, element_bytes);
+      });
+      __syncwarp();
     });
+    commit_copies();
+    wait_for_copies<0>();
   }
 
-  /// Each block of a cluster loads its share of the columns into all of them.
+  /// Each block of a cluster loads its share of the columns, or of the channels if those lie apart, into all of them.
   FUSIUM_DEVICE void load_weights() const {
     if (!elect_one()) return;
     const auto& p = block.p;
     const ConvAxis(&axes)[3] = p.output.form.axes;
-    const int share = Block::rank() * (C.columns / C.cluster);
+    const int share = Block::rank() * ((C.weight_across ? Block::kChunk : C.columns) / C.cluster);
     Ring<> ring = block.weight_ring();
-    wait_for_previous_kernel();
+    const ConvTile first = block.tile_at(block.first_index());
+    const Pixel& corner = first.first;
+    if ((corner.at[0] | corner.at[1] | corner.at[2] | corner.at[3]) == 0) {
+#pragma unroll 1
+      for (int chunk = 0; chunk < p.early_weights; ++chunk) {
+        for (int part = 0; part < C.columns; part += C.columns / C.cluster)
+          tma_prefetch(p.weight, chunk * Block::kChunk, first.column + part, 0, first.group, 0);
+      }
+    }
     block.for_each_tile([&](const ConvTile& tile) {
       for_each_patch([&](int depth, int height, int width, int channel) {
         const int first_tap = (depth * axes[1].taps + height) * axes[2].taps + width;
 #pragma unroll 1
-        for (int tap = first_tap; tap < first_tap + C.patch_taps; tap += C.stage_taps) {
+        for (int tap = 0; tap < C.patch_taps; tap += C.stage_taps) {
           ring.wait_until_empty();
           ring.full().arrive_expecting(Block::kStageBytes);
 #pragma unroll 1
           for (int i = 0; i < C.stage_taps * Block::kPlanes; ++i) {
-            const u32 target = block.weight_tile(ring.stage(), 0, i).panel(0) + share * C.chunk_bytes;
+            const u32 target = block.weight_tile(ring.stage(), 0, i).panel(0) +
+                               share * (C.weight_across ? kPanelBytes : C.chunk_bytes);
             if constexpr (C.weight_across) {
               FUSIUM_UNROLL
-              for (int column = 0; column < C.columns / C.cluster; column += 64) {
-                tma_load<C.cluster>(target + column * C.chunk_bytes, ring.full(), p.weight,
-                                    tile.column + share + column, channel, 0, tile.group, 0);
+              for (int column = 0; column < C.columns; column += 64) {
+                tma_load<C.cluster>(target + column * C.chunk_bytes, ring.full(), p.weight, tile.column + column,
+                                    channel + share, 0, tile.group, 0);
               }
             } else {
-              tma_load<C.cluster>(target, ring.full(), p.weight, channel, tile.column + share, tap + i / Block::kPlanes,
-                                  tile.group, i % Block::kPlanes);
+              tma_load<C.cluster>(target, ring.full(), p.weight, channel, tile.column + share,
+                                  first_tap + tap + i / Block::kPlanes, tile.group, i % Block::kPlanes);
             }
           }
           ring.advance();
@@ -206,18 +243,39 @@ struct ConvProducers {
   }
 
  private:
-  /// Calls body(first tap along each axis, first channel).
+  /// Calls body(first tap along each axis, first channel). One thread issues an instruction only every few cycles, and
+  /// a small tile's stage lasts about 200, so there is no division here, and one tap has a loop of its own.
   template <class Body>
   FUSIUM_DEVICE void for_each_patch(Body body) const {
     const PatchLayout& layout = block.p.patch;
+    wait_for_previous_kernel();
+    if (layout.count == layout.chunks) {
 #pragma unroll 1
-    for (int patch = 0; patch < layout.count; ++patch) {
-      int rest = patch;
-      const int width = layout.outer_taps[2].take(rest);
-      const int height = layout.outer_taps[1].take(rest);
-      const int depth = layout.outer_taps[0].take(rest);
-      body(depth, height, width, rest * Block::kChunk);
+      for (int chunk = 0; chunk < layout.chunks; ++chunk) body(0, 0, 0, chunk * Block::kChunk);
+      return;
     }
+#pragma unroll 1
+    for (int chunk = 0; chunk < layout.chunks; ++chunk) {
+#pragma unroll 1
+      for (int depth = 0; depth < layout.outer_taps[0]; ++depth) {
+#pragma unroll 1
+        for (int height = 0; height < layout.outer_taps[1]; ++height) {
+#pragma unroll 1
+          for (int width = 0; width < layout.outer_taps[2]; ++width) body(depth, height, width, chunk * Block::kChunk);
+        }
+      }
+    }
+  }
+
+  /// Brings a tile's part of a bias into L1, or each block of the epilogue would wait for memory in turn. A copy that
+  /// nobody reads does that without holding up this warp.
+  FUSIUM_DEVICE void prefetch_channels(const ConvTile& tile, const TensorRef& operand, int element_bytes) const {
+    const ConvForm& form = block.p.output.form;
+    const int column = lane_index() * 8;
+    if (form.transposed || column >= lesser(form.outputs_of(tile.group) - tile.column, C.columns)) return;
+    const i64 offset = (tile.group * form.group_out() + tile.column + column) * operand.strides[4] * element_bytes;
+    const u8* const element = static_cast<const u8*>(operand.data) + offset;
+    copy_async_or_zeros<4>(block.spare_word(), element - reinterpret_cast<u64>(element) % 4, true);
   }
 
   /// Brings a tile of a post-op's operand into L2. The producer is just a few stages ahead of the epilogue by now.
@@ -225,7 +283,7 @@ struct ConvProducers {
     const ConvForm& form = block.p.output.form;
     if (form.transposed) return;
     const int columns = lesser(form.outputs_of(tile.group) - tile.column, C.columns);
-    const int rows = Block::consumer_warps() * 16 * C.strips;
+    const int rows = block.consumer_warps() * 16 * C.strips;
     const int run = 64 / element_bytes;
     const bool along_channels = operand.strides[4] == 1;
     if (!along_channels && (operand.strides[3] != 1 || operand.strides[4] == 0)) return;

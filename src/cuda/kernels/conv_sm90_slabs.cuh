@@ -130,8 +130,8 @@ class SlabMover {
   };
 
   FUSIUM_DEVICE Cursor first() const {
-    const ConvTile tile = block_.tile_at(Block::first_index());
-    return {Block::first_index(), tile, tile.column, block_.slab_ring()};
+    const ConvTile tile = block_.tile_at(block_.first_index());
+    return {block_.first_index(), tile, tile.column, block_.slab_ring()};
   }
 
   FUSIUM_DEVICE bool exists(const Cursor& c) const { return c.index < static_cast<u32>(block_.p.schedule.count); }
@@ -143,7 +143,7 @@ class SlabMover {
     c.ring.advance();
     c.column += E.block_columns;
     if (c.column < end_of(c.tile)) return;
-    c.index += Block::index_step();
+    c.index += block_.index_step();
     c.tile = block_.tile_at(c.index);
     c.column = c.tile.column;
   }

@@ -57,7 +57,7 @@ FUSIUM_DEVICE void store_row(Out* row, i64 column_stride, int columns, const flo
       }
       quad_transpose(r);
       const int column = column_of(first) + 4 * lane_column();
-      store_global<16>(row + column, r, column < columns);
+      store_global<16>(row + column, r, column < (first + 16 > kRegisters ? lesser(columns, 2 * kRegisters) : columns));
     }
   } else {
     FUSIUM_UNROLL

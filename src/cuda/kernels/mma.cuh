@@ -23,6 +23,21 @@ FUSIUM_DEVICE void mma(float* d, const u32* a, const u32* b) {
 #undef FUSIUM_MMA
 }
 
+/// The same in 16 bits with half the sum: two words of `a` and one of b.
+template <class T>
+FUSIUM_DEVICE void mma_half(float* d, const u32* a, u32 b) {
+#define FUSIUM_MMA(types)                                                                                      \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                         \
+      : "r"(a[0]), "r"(a[1]), "r"(b))
+  if constexpr (kSame<T, f16>) {
+    FUSIUM_MMA("f16.f16");
+  } else {
+    FUSIUM_MMA("bf16.bf16");
+  }
+#undef FUSIUM_MMA
+}
+
 /// d += a b for 8 x 8 results and a sum of 4: one of a strip's two halves.
 FUSIUM_DEVICE void mma_f64(double* d, double a, double b) {
   asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"

@@ -57,6 +57,11 @@ class Ring {
 
   FUSIUM_DEVICE void advance() { count_ += kStages < kLap && stage() == stages_ - 1 ? kLap - stages_ + 1 : 1; }
 
+  FUSIUM_DEVICE void skip(u32 steps) {
+    const u32 ahead = stage() + steps;
+    count_ = (count_ / kLap + ahead / stages_) * kLap + ahead % stages_;
+  }
+
   FUSIUM_DEVICE void wait_until_empty() const { empty().wait(parity() ^ 1); }
   /// For a producer that takes back what it has just offered, rather than the stage of the lap before.
   FUSIUM_DEVICE void wait_until_drained() const { empty().wait(parity()); }

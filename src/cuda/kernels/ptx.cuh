@@ -14,9 +14,10 @@ FUSIUM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 /// Tells the compiler that all lanes hold the same value, so that it may use uniform registers and plain branches.
 FUSIUM_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
-/// The lane's index, for addresses that are seldom needed. Given lane_index(), the assembler would compute them ahead
+/// For addresses that are seldom needed. Given the plain index, the assembler would compute them ahead
 /// of the loop around them, and hold registers all through it.
-FUSIUM_DEVICE u32 fresh_lane_index() { return __shfl_sync(kWholeWarp, threadIdx.x, lane_index()) % 32; }
+FUSIUM_DEVICE u32 fresh_thread_index() { return __shfl_sync(kWholeWarp, threadIdx.x, lane_index()); }
+FUSIUM_DEVICE u32 fresh_lane_index() { return fresh_thread_index() % 32; }
 
 FUSIUM_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
@@ -108,6 +109,21 @@ FUSIUM_DEVICE void store_global(void* target, const u32* words, bool wanted) {
   }
 }
 
+template <int kBytes>
+FUSIUM_DEVICE void store_shared(u32 target, u32 word, bool wanted) {
+  if constexpr (kBytes == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.shared.u16 [%0], %2; }" ::"r"(target), "r"(int{wanted}),
+                 "r"(word));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.shared.b32 [%0], %2; }" ::"r"(target), "r"(int{wanted}),
+                 "r"(word));
+  }
+}
+
+FUSIUM_DEVICE void add_to_global(float* target, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(target), "f"(value));
+}
+
 /// Says that these 128 bytes will not be read again, so that L2 need not write them back.
 FUSIUM_DEVICE void discard_from_l2(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
@@ -124,6 +140,18 @@ FUSIUM_DEVICE void copy_async(u32 target, const void* source, int valid_bytes) {
                  : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid_bytes)
+                 : "memory");
+  }
+}
+
+/// Starts a copy of 4, 8 or 16 bytes, or of as many zeros.
+template <int kBytes>
+FUSIUM_DEVICE void copy_async_or_zeros(u32 target, const void* source, bool wanted) {
+  if constexpr (kBytes == 16) {
+    copy_async(target, source, wanted ? 16 : 0);
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(source), "r"(wanted ? kBytes : 0),
+                 "n"(kBytes)
                  : "memory");
   }
 }

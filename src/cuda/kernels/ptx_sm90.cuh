@@ -184,6 +184,13 @@ FUSIUM_DEVICE void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" 
 /// Orders TMA's accesses to global memory with this thread's ordinary ones.
 FUSIUM_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+/// Adds four floats to aligned ones.
+FUSIUM_DEVICE void add_to_global(float4* target, const float* values) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
 FUSIUM_DEVICE int load_acquire(const int* flag) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");

@@ -13,18 +13,20 @@ namespace fusium::cuda {
 struct SequenceTiles {
   Extents extents;
   int batch;
-  int rows;  ///< In a tile.
+  int rows_log2;      ///< In a tile.
+  Divisor per_entry;  ///< Unless they are packed.
 
   struct Tile {
     int batch;
     Range written;  ///< Empty if the number is unused.
   };
 
+  [[nodiscard]] FUSIUM_PORTABLE int rows() const { return 1 << rows_log2; }
   [[nodiscard]] FUSIUM_PORTABLE int first_of(int entry) const {
-    return extents.packed ? extents.written(entry, batch).begin / rows + entry : entry * ceil_div(extents.size, rows);
+    return extents.packed ? (extents.written(entry, batch).begin >> rows_log2) + entry : entry * per_entry.value;
   }
   [[nodiscard]] FUSIUM_PORTABLE int count() const {
-    return extents.packed ? extents.size / rows + batch : batch * ceil_div(extents.size, rows);
+    return extents.packed ? (extents.size >> rows_log2) + batch : batch * per_entry.value;
   }
 
   [[nodiscard]] FUSIUM_PORTABLE Tile at(int number) const {
@@ -34,11 +36,11 @@ struct SequenceTiles {
         if (entry + step < batch && first_of(entry + step) <= number) entry += step;
       }
     } else {
-      entry = number / ceil_div(extents.size, rows);
+      entry = per_entry.divide(number);
     }
     const Range all = extents.written(entry, batch);
-    const int first = all.begin + (number - first_of(entry)) * rows;
-    return {entry, {first, lesser(first + rows, all.end)}};
+    const int first = all.begin + (number - first_of(entry)) * rows();
+    return {entry, {first, lesser(first + rows(), all.end)}};
   }
 };
 
@@ -60,13 +62,12 @@ struct alignas(16) TileKeys {
 struct alignas(16) TileRows {
   static constexpr int kRows = 64;
 
-  struct Quick {
-    float offset;  ///< lse * log2(e) + rest, which will do for 16-bit types unless the tile is `enormous`.
-    float delta;   ///< dO . O - dLSE.
-  };
+  /// A row's place in `offsets` and `deltas`. A lane finds its four columns of each 16 side by side.
+  static FUSIUM_PORTABLE constexpr int place(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
 
   TileKeys keys;
-  Quick quick[kRows];
+  float offsets[kRows];  ///< lse * log2(e) + rest, which will do for 16-bit types unless the tile is `enormous`.
+  float deltas[kRows];   ///< dO . O - dLSE.
   float lse[kRows];
   float rest[kRows];
   alignas(16) Range ranges[kRows];
@@ -79,27 +80,56 @@ struct GradientOutput {
   void* data;  ///< Null if it is not wanted.
   HeadStrides strides;
   int columns;
+  int part_stride;  ///< Unless 0, several blocks sum it, each into a part of its own, in f32.
+};
+
+/// Where blocks that keep keys add up a mask's gradient, in strips of 16 keys by 64 queries.
+struct MaskSums {
+  float* data;
+  Divisor query_tiles;  ///< Of 64.
+  Divisor key_tiles;
+  Divisor heads;  ///< 1 if they share the mask.
+  bool by_batch;
+
+  [[nodiscard]] FUSIUM_PORTABLE float* at(int batch, int head, int query, int key) const {
+    const int plane = (by_batch ? batch * heads.value : 0) + (heads.value > 1 ? head : 0);
+    return data + ((plane * key_tiles.value * 64 + key) * query_tiles.value * 64 + 16 * query);
+  }
 };
 
 struct SdpaBackwardCommon {
   Sequences sequences;
   ScoreRules rules;
   int granule_log2;
-  int heads;
-  int group;
+  Divisor heads;
+  Divisor group;
+  int parts_log2;   ///< Of the pieces that share a tile of keys, and take its steps in rotation.
   TileRows* tiles;  ///< By head and number.
-  int* drawn;       ///< Counts the pieces that each of the two main launches has handed out.
+  int head_tiles;
+  float* dq_sums;  ///< In the same order, if the blocks that keep keys sum dQ between them.
+  int dq_columns;
+  bool ordered;  ///< Whether they do so in the order of their keys.
+  MaskSums mask_sums;
+  int* drawn;  ///< Counts the pieces that each of the two main launches has handed out.
   SequenceTiles numbers;
   HeadInput q;
   HeadInput k;
   HeadInput v;
   HeadInput d_o;
 
-  [[nodiscard]] FUSIUM_PORTABLE TileRows* tiles_of(int head) const { return tiles + i64{head} * numbers.count(); }
+  [[nodiscard]] FUSIUM_PORTABLE TileRows* tiles_of(int head) const { return tiles + head * head_tiles; }
+  [[nodiscard]] FUSIUM_PORTABLE float* dq_sums_of(int tile) const {
+    return dq_sums + i64{tile} * (TileRows::kRows * dq_columns);
+  }
 };
 
+/// On Hopper a tile's sums of dQ lie in panels of 64 columns, and within those in strips that have this many.
+FUSIUM_PORTABLE constexpr int dq_panel_columns(int head_dim, int panel) {
+  return greater(lesser(round_up(head_dim, 16) - 64 * panel, 64), 32);
+}
+
 struct SdpaRowsParams {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = TileRows::kRows;
 
   SdpaBackwardCommon common;
   MaskSummaries summaries;
@@ -108,6 +138,15 @@ struct SdpaRowsParams {
   SideTensor lse_rest;
   SideTensor d_lse;
   GradientOutput dq;  ///< If given, gets zeros in the tiles that see no key. Its rows are whole, aligned vectors.
+  float* zeroed;      ///< The sums that will be added to in any order.
+  i64 zeroed_vectors;
+};
+
+struct SdpaSumsParams {
+  static constexpr int kThreads = 128;
+
+  SdpaBackwardCommon common;
+  GradientOutput output;
 };
 
 struct SdpaSinksParams {
@@ -119,11 +158,39 @@ struct SdpaSinksParams {
 /// The side that a block keeps.
 enum class Kept : u8 { queries, keys };
 
+/// The order of a launch's pieces. A stream is one head of the kept side, or one part of it, in one batch entry. A
+/// section's streams go through their tiles together, a bundle of neighbours at a time.
+struct GradientOrder {
+  Divisor bundle;
+  Divisor early_streams;  ///< In each section but the last.
+  Divisor early_bundles;  ///< Of all those streams.
+  Divisor last_streams;
+  int early_count;  ///< Of those sections.
+  Divisor streams;  ///< In a batch entry.
+  int tiles;        ///< In a stream.
+  int count;        ///< Of pieces, some of which may lie past their stream's tiles.
+
+  struct Place {
+    int batch;
+    int stream;
+    int tile;
+  };
+
+  [[nodiscard]] FUSIUM_PORTABLE Place at(int index) const {
+    const int member = bundle.take(index);
+    const int section = lesser(early_bundles.divide(index), early_count);
+    index -= section * early_bundles.value;
+    const Divisor width = section < early_count ? early_streams : last_streams;
+    int batch = section * early_streams.value + width.take(index);
+    const int stream = streams.take(batch);
+    return {batch, stream, index * bundle.value + member};
+  }
+};
+
 struct SdpaGradientParams {
   SdpaBackwardCommon common;
   SequenceTiles kept;
-  int tiles;           ///< In a stream.
-  SdpaSchedule order;  ///< A row is a bundle of tiles, a split one of them, and a KV head any head of the kept side.
+  GradientOrder order;
   GradientOutput dq;
   GradientOutput dk;
   GradientOutput dv;
@@ -141,38 +208,23 @@ struct SdpaMaskGradientParams {
   int all_repeats;
   int splits;
   int split_repeats;
-  i64 split_stride;  ///< Each split has a d_mask of its own.
 };
 
-struct SdpaMaskJoinParams {
+struct SdpaJoinParams {
   static constexpr int kThreads = 256;
 
-  const float* parts;  ///< (split, batch, head, row, column), without the sizes over which the mask is repeated.
-  int splits;
-  int count;  ///< In a split.
-  Divisor heads;
-  Divisor rows;
-  Divisor columns;
-  GradientOutput d_mask;
-};
+  struct Gradient {
+    const float* parts;  ///< (part, batch, head, row, column), without the sizes over which it is repeated.
+    int count;           ///< In a part.
+    Divisor heads;
+    Divisor rows;
+    Divisor columns;
+    GradientOutput output;
+  };
 
-struct SdpaBackwardSm80Config {
-  static constexpr int kListBytes = 1024;  ///< For the repeats that a mask's gradient will take next.
-
-  int element_bytes;
-  int head_dim;  ///< Rounded up to 16, and to whole slices.
-  int v_dim;
-  int slice;     ///< The most columns of a gradient that one block sums.
-  int warps;     ///< Of 16 kept rows each.
-  int streamed;  ///< The rows in a step.
-  bool vectors;  ///< Whether the rows of all inputs and gradients are contiguous and aligned.
-  SdpaFeatures features;
-
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int pitch(int columns) const { return columns * element_bytes + 16; }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int row_bytes() const { return pitch(head_dim) + pitch(v_dim); }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const {
-    return (16 * warps + streamed) * row_bytes() + static_cast<int>(sizeof(TileRows)) + kListBytes;
-  }
+  Gradient gradients[2];
+  int first_blocks;  ///< Those that take the first.
+  int parts;
 };
 
 }  // namespace fusium::cuda

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/sdpa_backward_sm90_consumer.cuh"
 #include "cuda/kernels/sdpa_backward_sm90_consumer_f32.cuh"
+#include "cuda/kernels/sdpa_backward_sm90_consumer_wide.cuh"
 #include "cuda/kernels/sdpa_backward_sm90_producer.cuh"
 #include "cuda/kernels/sdpa_backward_sm90_relay.cuh"
 
@@ -21,7 +22,7 @@ struct SdpaBackwardSm90 {
     if (warp == 0 && elect_one()) BackwardBlock<T, C>::init();
     __syncthreads();
     if (warp < 4) {
-      release_registers<40>();
+      release_registers<kLeanProducer ? 24 : 40>();
       if (warp == 0) {
         BackwardProducer<T, C>(p).run();
       } else if constexpr (C.relays) {
@@ -33,24 +34,32 @@ struct SdpaBackwardSm90 {
   }
 
  private:
+  static constexpr bool kLeanProducer = C.adds_dq && !C.features.ranged;
+
   static FUSIUM_DEVICE void consume(const SdpaGradientParams& p, int consumer, int warp) {
-    constexpr int kRegisters = kMaxThreads > 384 ? 200 : 232;
-    if constexpr (C.planes > 1) {
-      claim_registers<kRegisters>();
+    constexpr int kRegisters = kMaxThreads > 384 ? 200 : kLeanProducer ? 240 : 232;
+    if (BackwardBlock<T, C>::kDqApart && consumer == BackwardBlock<T, C>::kWarpgroups) {
+      if constexpr (kMaxThreads > 384) release_registers<72>();
+      if constexpr (C.relays) compute_dq<T, C>(p, warp);
+      return;
+    }
+    claim_registers<kRegisters>();
+    if constexpr (C.wide()) {
+      if (consumer == 0) {
+        BackwardConsumerWide<T, C, true>(p, warp).run();
+      } else {
+        BackwardConsumerWide<T, C, false>(p, warp).run();
+      }
+    } else if constexpr (C.planes > 1) {
       BackwardConsumerF32<C>(p, consumer, warp).run();
     } else if constexpr (C.relays && !BackwardBlock<T, C>::kDqApart) {
-      claim_registers<kRegisters>();
       if (consumer == 0) {
         BackwardConsumer<T, C, (C.head_dim > 64 ? 1 : -1)>(p, 0, warp).run();
       } else {
         BackwardConsumer<T, C, 0>(p, 1, warp).run();
       }
-    } else if (!C.relays || consumer < C.consumers) {
-      claim_registers<kRegisters>();
+    } else {
       BackwardConsumer<T, C, -1>(p, consumer, warp).run();
-    } else if constexpr (C.relays) {
-      if constexpr (kMaxThreads > 384) release_registers<72>();
-      compute_dq<T, C>(p, warp);
     }
   }
 };

@@ -15,6 +15,8 @@ struct BackwardBlock {
   using Config = SdpaBackwardSm90Config;
   static constexpr bool kKeys = C.kept == Kept::keys;
   static constexpr bool kDqApart = C.dq_apart();
+  static constexpr bool kWide = C.wide();
+  static constexpr int kWarpgroups = C.warpgroups();
   static constexpr int kRows = Config::kRows;
   static constexpr int kConsumerBarriers = 8;  ///< The first of the named barriers that a warpgroup has to itself.
 
@@ -28,7 +30,8 @@ struct BackwardBlock {
   struct Note {
     TileRows rows;
     GradientStep step;
-    State state;
+
+    FUSIUM_DEVICE bool has_more() const { return __any_sync(kWholeWarp, (step.flags & GradientStep::kLast) == 0); }
   };
 
   /// The state is `last` if it has no steps.
@@ -38,13 +41,11 @@ struct BackwardBlock {
   };
 
   /// One step's part of dQ.
-  struct Job {
+  struct alignas(16) Job {
     GradientRows queries;
     Range keys;
-    TileRows* tile;  ///< Null when there are no more.
-    u8* sums;
-    u32 flags;  ///< The step's.
-    State state;
+    int tile;   ///< The step's. Negative when there are no more.
+    u32 flags;  ///< Likewise.
   };
 
   // Nobody reports having read these two rings. They are longer than the producer can get ahead.
@@ -58,6 +59,7 @@ struct BackwardBlock {
     u64 posted[kJobs];
     u64 buffers[Config::kSumBuffers][3];
     u64 ds[4];
+    u64 handover[2];
     u64 kept[2 * C.kept_stages];
     u64 streamed[2 * C.stages];
   };
@@ -115,13 +117,41 @@ struct BackwardBlock {
   /// Says when both tiles are full, if dQ is apart.
   static FUSIUM_DEVICE Ring<2> ds_ring() { return Ring<2>(address_of(control().ds)); }
 
+  static FUSIUM_DEVICE void wait_for_ds_tile(u32 step) {
+    if constexpr (kDqApart) ds_ring().after(step).wait_until_empty();
+  }
+
+  static FUSIUM_DEVICE void share_ds(const u32 (&ds)[kRows / 4], u32 step, int consumer, int warp) {
+    const u32 lane = lane_index();
+    FUSIUM_UNROLL
+    for (int group = 0; group < kRows / 16; ++group)
+      store_matrices(ds_tile(step, consumer).chunk(16 * warp + lane % 16, 2 * group + lane / 16), ds + 4 * group);
+    if constexpr (kDqApart) {
+      __syncwarp();
+      arrive_by_warp(ds_ring().after(step).full());
+    } else {
+      fence_async_proxy();
+    }
+  }
+
+  /// In f32. The shuffle gives a 0, which keeps the assembler from holding the descriptors in registers.
+  static FUSIUM_DEVICE FirstTile ds_planes() { return FirstTile(kDsOffset, uniform(lane_index())); }
+
+  /// Guards those planes, or the weights that the first half of a wide consumer hands to the second.
+  static FUSIUM_DEVICE Ring<1> handover_ring() { return Ring<1>(address_of(control().handover)); }
+  /// 2 KB for each warp.
+  static FUSIUM_DEVICE u32 weights_address(int warp) {
+    return shared_base() + kDsOffset + 2 * SquareTile::kBytes + warp * (SquareTile::kBytes / 4);
+  }
+
   /// Holds a panel of dQ. A relay grants it to the warps that have computed that, and frees it after they return it.
+  /// With wide heads it is only the permission to add a step's panels.
   struct SumBuffer {
     u32 index;
     u32 parity;
 
     FUSIUM_DEVICE SumBuffer(u32 step, int panel) {
-      const u32 use = step * FirstTile::kPanels + panel;
+      const u32 use = kWide ? step : step * FirstTile::kPanels + panel;
       index = use % Config::kSumBuffers;
       parity = use / Config::kSumBuffers % 2;
     }
@@ -132,8 +162,10 @@ struct BackwardBlock {
   };
 
   /// A warp's part of such a buffer, which is also large enough for store_panel().
-  static FUSIUM_DEVICE constexpr int strip_bytes(int panel) {
-    return 16 * 4 * greater(lesser(C.head_dim - 64 * panel, 64), 32);
+  static FUSIUM_DEVICE constexpr int strip_bytes(int panel) { return 16 * 4 * dq_panel_columns(C.head_dim, panel); }
+
+  static FUSIUM_DEVICE float* dq_sums(const SdpaBackwardCommon& c, u32 tile, int panel) {
+    return c.dq_sums + u64{tile} * (kRows * round_up(C.head_dim, 64)) + panel * kRows * 64;
   }
 
   /// By one thread, before the block synchronizes.
@@ -141,20 +173,35 @@ struct BackwardBlock {
     if constexpr (C.relays) {
       for (int step = 0; step < kJobs; ++step) posted(step).init(1);
       for (int i = 0; i < Config::kSumBuffers; ++i) {
-        const SumBuffer buffer(0, i);
+        const SumBuffer buffer(kWide ? i : 0, i);
         buffer.granted().init(1);
         buffer.returned().init(4);
         buffer.freed().init(1);
       }
       ds_ring().init(4, 4 * C.consumers);
     }
-    kept_ring().init(4 * C.consumers + (kDqApart ? 4 : 0));
-    streamed_ring().init(4 * C.consumers);
+    if constexpr (kWide || C.adds_dq) handover_ring().init(4, 4);
+    kept_ring().init(4 * kWarpgroups + (kDqApart ? 4 : 0));
+    streamed_ring().init(4 * kWarpgroups);
   }
 
   /// Whether a tile can reach past its sequence into memory that exists.
   static FUSIUM_DEVICE bool ragged(const SdpaBackwardCommon& c) {
     return C.features.ranged && (c.sequences.queries.values.data != nullptr || c.sequences.keys.values.data != nullptr);
+  }
+
+  static FUSIUM_DEVICE State wait_for_piece(const KeptRing& ring, u32 round) {
+    ring.wait_until_full();
+    return static_cast<State>(uniform(static_cast<int>(piece_note(round).state)));
+  }
+
+  /// For dQ's sake, in a slot of keys that begins `offset` rows into its piece.
+  static FUSIUM_DEVICE void clear_kept(const SdpaBackwardCommon& c, KeptSlot slot, const GradientPiece& piece,
+                                       int offset, int warpgroup) {
+    if ((C.relays || C.adds_dq) && ragged(c)) {
+      slot.clear_outside(uniform(piece.written.begin) + offset, {uniform(piece.live.begin), uniform(piece.live.end)},
+                         warpgroup);
+    }
   }
 
   /// A consumer waits for a step.
@@ -165,6 +212,60 @@ struct BackwardBlock {
     if (ragged(c))
       slot.clear_outside(uniform(slot.note().step.row), {uniform(piece.other.begin), uniform(piece.other.end)},
                          consumer);
+  }
+
+  /// For ScoreGradients.
+  static FUSIUM_DEVICE auto mask_of(StreamedSlot slot, int consumer, int warp) {
+    if constexpr (C.mask_tiles) {
+      return [tile = slot.mask(consumer), warp](auto use) {
+        const u32 lane = lane_index();
+        FUSIUM_UNROLL
+        for (int first = 0; first < kRows / 2; first += 8) {
+          u32 pairs[4];
+          load_matrices<true>(pairs, tile.chunk(2 * first + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
+          FUSIUM_UNROLL
+          for (int i = 0; i < 8; ++i) use(first + i, unpack<T>(pairs[i / 2], i % 2));
+        }
+      };
+    } else {
+      return MaskInMemory{};
+    }
+  }
+
+  /// Without a cap, dS is also the mask's gradient.
+  static FUSIUM_DEVICE void add_to_mask(const SdpaBackwardCommon& c, int batch, StripSite site,
+                                        const float (&ds)[kRows / 2]) {
+    if (!C.adds_mask || site.key >= c.sequences.keys.size) return;
+    auto* const sums = reinterpret_cast<float4*>(c.mask_sums.at(batch, site.head, site.query, site.key)) + lane_index();
+    FUSIUM_UNROLL
+    for (int i = 0; i < kRows / 2; i += 4) add_to_global(sums + 8 * i, ds + i);
+  }
+
+  /// Issues the product of a strip and a streamed tile.
+  template <int kSums, class Tile>
+  static FUSIUM_DEVICE void add_product(float (&sums)[kSums], const u32 (&words)[kRows / 4], Tile streamed, bool add) {
+    FUSIUM_UNROLL
+    for (int step = 0; step < kRows / 16; ++step) {
+      const u32* const a = words + 4 * step;
+      // One instruction cannot have more registers than a block of 512 threads starts with.
+      Wgmma<T, lesser(2 * kSums, 128)>::template run<Major::mn>(sums, a, streamed.mn_major(step), add || step > 0);
+      if constexpr (kSums > 64)
+        Wgmma<T, 2 * kSums - 128>::template run<Major::mn>(sums + 64, a, streamed.mn_major(step, 2), add || step > 0);
+    }
+  }
+
+  /// Stores a warp's strip of dK or dV. `scratch` is for store_panel().
+  template <int kFirst = 0, int kSums>
+  static FUSIUM_DEVICE void store(float (&sums)[kSums], float factor, const GradientOutput& output,
+                                  const GradientRows& keys, int first_key, u32 scratch) {
+    if (output.data == nullptr) return;
+    if (kFirst == 0 && output.part_stride != 0) return store_part<true>(sums, factor, output, keys, first_key);
+    u32 words[lesser(kSums - kFirst, 32) / 2];
+    FUSIUM_UNROLL
+    for (int i = kFirst; i < lesser(kSums, kFirst + 32); i += 2)
+      words[(i - kFirst) / 2] = pack<T>(sums[i] * factor, sums[i + 1] * factor);
+    store_panel(words, scratch, output, keys, first_key, kFirst / 32);
+    if constexpr (kFirst + 32 < kSums) store<kFirst + 32>(sums, factor, output, keys, first_key, scratch);
   }
 
   /// Stores a warp's strip of one panel of a gradient, a whole row at a time, by way of 2 KB of its own at `scratch`.

@@ -23,14 +23,21 @@ struct SdpaBackwardSm90Config {
   int consumers;
   int kept_stages;
   int stages;
-  bool relays;      ///< A block that keeps keys adds its part of dQ.
+  bool relays;      ///< A block that keeps keys adds its part of dQ, in 16-bit types.
+  bool adds_dq;     ///< The same in f32, in any order.
+  bool adds_mask;   ///< It adds to MaskSums.
   bool mask_tiles;  ///< The mask comes by TMA, in Q's type.
   SdpaFeatures features;
 
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool narrow() const { return head_dim <= 64 && v_dim <= 64; }
+  /// Whether its one consumer is two warpgroups.
+  [[nodiscard]] FUSIUM_PORTABLE constexpr bool wide() const { return head_dim > 128 || v_dim > 128; }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int warpgroups() const { return wide() ? 2 : consumers; }
   /// Whether the consumers leave enough registers for dQ to have a warpgroup of its own.
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool dq_apart() const { return relays && (narrow() || consumers == 1); }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int threads() const { return 128 * (1 + consumers + (dq_apart() ? 1 : 0)); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int threads() const {
+    return 128 * (1 + warpgroups() + (dq_apart() ? 1 : 0));
+  }
 
   [[nodiscard]] FUSIUM_PORTABLE constexpr int panels(int columns) const { return planes * ceil_div(columns, 64); }
   /// The two tiles of 64 rows.
@@ -44,16 +51,19 @@ struct SdpaBackwardSm90Config {
     return tiles_bytes() + kNoteBytes + (mask_tiles ? consumers * kPanelSize : 0);
   }
 
-  // Shared memory holds, in order: the kept slots, the streamed ones, two steps' dS, the relays' sums, and the control.
+  // Shared memory holds, in order: the kept slots, the streamed ones, two steps' dS, a wide consumer's weights,
+  // the relays' sums, and the control.
   [[nodiscard]] FUSIUM_PORTABLE constexpr int streamed_offset() const { return consumers * kept_stages * kept_bytes(); }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int ds_offset() const {
     return streamed_offset() + stages * streamed_bytes();
   }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int sums_offset() const {
-    return ds_offset() + (planes == 1 ? 2 * consumers * kPanelSize : 0);
+    return ds_offset() + (planes == 1 ? (2 * consumers + (wide() ? 1 : 0)) * kPanelSize
+                          : adds_dq   ? planes * kPanelSize
+                                      : 0);
   }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int control_offset() const {
-    return sums_offset() + (relays ? kSumBuffers * kSumBytes : 0);
+    return sums_offset() + (relays && !wide() ? kSumBuffers * kSumBytes : 0);
   }
   [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const { return control_offset() + kControlBytes; }
 };
@@ -64,7 +74,6 @@ struct SdpaBackwardSm90Params {
   HeadMap streamed[2];
   HeadMap mask;
   SdpaGradientParams gradients;
-  u8* sums;  ///< Of dQ: by head, tile of queries and panel.
 };
 
 struct MaskGradientSm90Config {

@@ -38,22 +38,24 @@ class BackwardConsumer {
 
   FUSIUM_DEVICE void run() {
     for (u32 round = 0;; ++round) {
-      kept_.wait_until_full();
-      const typename Block::PieceNote& note = Block::piece_note(round);
-      const auto state = static_cast<State>(uniform(static_cast<int>(note.state)));
+      const State state = Block::wait_for_piece(kept_, round);
       if (state == State::finished) return;
+      const GradientPiece& piece = Block::piece_note(round).piece;
       FUSIUM_UNROLL
       for (float& sum : dk_) sum = 0;
       FUSIUM_UNROLL
       for (float& sum : dv_) sum = 0;
-      if (state == State::more) take_steps(note.piece);
+      if (state == State::more) take_steps(piece);
 
-      const GradientRows keys = note.piece;
+      const GradientRows keys = piece;
       __syncwarp();
       kept_.release();
-      wait_for_ds_tile();
-      store(dk_, Block::scale(c_), p_.dk, keys);
-      store(dv_, C.features.dropout ? c_.rules.dropout.gain : 1, p_.dv, keys);
+      // This warp's rows of the next step's dS are free to serve as scratch.
+      Block::wait_for_ds_tile(step_);
+      const u32 scratch = Block::ds_tile(step_, consumer_).chunk(16 * warp_, 0);
+      const int first = first_key(keys.written.begin);
+      Block::store(dk_, Block::scale(c_), p_.dk, keys, first, scratch);
+      Block::store(dv_, C.features.dropout ? c_.rules.dropout.gain : 1, p_.dv, keys, first, scratch);
     }
   }
 
@@ -66,10 +68,7 @@ class BackwardConsumer {
   }
 
   FUSIUM_DEVICE void take_steps(const GradientPiece& piece) {
-    if (C.relays && Block::ragged(c_)) {
-      kept(consumer_).clear_outside(uniform(piece.written.begin) + kRows * consumer_,
-                                    {uniform(piece.live.begin), uniform(piece.live.end)}, consumer_);
-    }
+    Block::clear_kept(c_, Block::kept_slot(kept_.stage(), consumer_), piece, kRows * consumer_, consumer_);
     const u32 first_step = step_;
     if constexpr (kNarrow) {
       // The sums that go with the first step's scores are of nothing, and the next ones replace them.
@@ -101,19 +100,20 @@ class BackwardConsumer {
   FUSIUM_DEVICE bool find_gradients(const GradientPiece& piece) {
     const Slot slot{streamed_.stage()};
     const typename Block::Note& note = slot.note();
-    const State state = note.state;
+    const u32 flags = note.step.flags;
     const StripSite site{note.step.head, note.step.row, first_key(piece.written.begin), 0};
     ScoreGradients<T, C.features, Kept::keys, kRows>(c_, piece, note.rows, site)
-        .run(s_, dp_, Block::scale(c_), mask_of(slot), [&] {
-          wait_for_ds_tile();
+        .run(s_, dp_, Block::scale(c_), Block::mask_of(slot, consumer_, warp_), [&] {
+          Block::wait_for_ds_tile(step_);
           wait_for_products<kNarrow ? 1 : 0>();
           if constexpr (kNarrow && !kOverlaps) wait_for_sums();
           pin(s_);
           pin(dp_);
         });
+    if constexpr (C.adds_mask) Block::add_to_mask(c_, piece.batch, site, dp_);
     pin(s_);
     pin(dp_);
-    return __any_sync(kWholeWarp, state == State::last);
+    return __any_sync(kWholeWarp, flags & GradientStep::kLast);
   }
 
   /// In the order that takes the fewest registers.
@@ -124,64 +124,8 @@ class BackwardConsumer {
       pin(dp_);
     }
     to_operand<T>(dp_, ds_);
-    if constexpr (C.relays) share_ds();
+    if constexpr (C.relays) Block::share_ds(ds_, step_, consumer_, warp_);
     if constexpr (kWithDq) to_operand<T>(s_, weights_);
-  }
-
-  FUSIUM_DEVICE void wait_for_ds_tile() const {
-    if constexpr (Block::kDqApart) Block::ds_ring().after(step_).wait_until_empty();
-  }
-
-  /// This warp's rows of the next step's dS are free to serve as scratch.
-  template <int kFirst = 0, int kSums>
-  FUSIUM_DEVICE void store(const float (&sums)[kSums], float factor, const GradientOutput& output,
-                           const GradientRows& keys) const {
-    if (output.data == nullptr) return;
-    u32 words[lesser(kSums - kFirst, 32) / 2];
-    FUSIUM_UNROLL
-    for (int i = kFirst; i < lesser(kSums, kFirst + 32); i += 2)
-      words[(i - kFirst) / 2] = pack<T>(sums[i] * factor, sums[i + 1] * factor);
-    Block::store_panel(words, Block::ds_tile(step_, consumer_).chunk(16 * warp_, 0), output, keys,
-                       first_key(keys.written.begin), kFirst / 32);
-    if constexpr (kFirst + 32 < kSums) store<kFirst + 32>(sums, factor, output, keys);
-  }
-
-  FUSIUM_DEVICE auto mask_of(Slot slot) const {
-    if constexpr (C.mask_tiles) {
-      return [tile = slot.mask(consumer_), warp = warp_](auto use) {
-        const u32 lane = lane_index();
-        FUSIUM_UNROLL
-        for (int first = 0; first < kRows / 2; first += 8) {
-          u32 pairs[4];
-          load_matrices<true>(pairs, tile.chunk(2 * first + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
-          FUSIUM_UNROLL
-          for (int i = 0; i < 8; ++i) use(first + i, unpack<T>(pairs[i / 2], i % 2));
-        }
-      };
-    } else {
-      return MaskInMemory{};
-    }
-  }
-
-  FUSIUM_DEVICE void share_ds() const {
-    const u32 lane = lane_index();
-    FUSIUM_UNROLL
-    for (int group = 0; group < kRows / 16; ++group)
-      store_matrices(Block::ds_tile(step_, consumer_).chunk(16 * warp_ + lane % 16, 2 * group + lane / 16),
-                     ds_ + 4 * group);
-    if constexpr (Block::kDqApart) {
-      __syncwarp();
-      arrive_by_warp(Block::ds_ring().after(step_).full());
-    } else {
-      fence_async_proxy();
-    }
-  }
-
-  template <int kSums, class Tile>
-  static FUSIUM_DEVICE void add_product(float (&sums)[kSums], const u32 (&words)[kRows / 4], Tile streamed, bool add) {
-    FUSIUM_UNROLL
-    for (int step = 0; step < kRows / 16; ++step)
-      Wgmma<T, 2 * kSums>::template run<Major::mn>(sums, words + 4 * step, streamed.mn_major(step), add || step > 0);
   }
 
   FUSIUM_DEVICE void issue_scores(typename Block::KeptSlot own, Slot slot) {
@@ -216,8 +160,8 @@ class BackwardConsumer {
     begin_products();
     issue_scores(kept(consumer_), Slot{streamed_.stage()});
     commit_products();
-    add_product(dk_, ds_, before.first(), add);
-    add_product(dv_, weights_, before.second(), add);
+    Block::add_product(dk_, ds_, before.first(), add);
+    Block::add_product(dv_, weights_, before.second(), add);
     commit_products();
   }
 
@@ -240,9 +184,9 @@ class BackwardConsumer {
                                                                 slot.first().mn_major(i), true);
       }
     } else {
-      add_product(dk_, ds_, slot.first(), add);
+      Block::add_product(dk_, ds_, slot.first(), add);
     }
-    add_product(dv_, weights_, slot.second(), add);
+    Block::add_product(dv_, weights_, slot.second(), add);
     commit_products();
     turns_.pass();
 

@@ -29,20 +29,21 @@ class BackwardConsumerF32 {
 
   FUSIUM_DEVICE void run() {
     for (u32 round = 0;; ++round) {
-      kept_.wait_until_full();
-      const typename Block::PieceNote& note = Block::piece_note(round);
-      auto state = static_cast<State>(uniform(static_cast<int>(note.state)));
+      const State state = Block::wait_for_piece(kept_, round);
       if (state == State::finished) return;
+      const GradientPiece& piece = Block::piece_note(round).piece;
       float first[C.head_dim / 2] = {};
       float second[kKeys ? C.v_dim / 2 : 1] = {};
-      while (state == State::more) state = take_step(note.piece, first, second);
+      if (state == State::more)
+        Block::clear_kept(c_, Block::kept_slot(kept_.stage(), consumer_), piece, kRows * consumer_, consumer_);
+      for (bool more = state == State::more; more;) more = take_step(piece, first, second);
 
-      const GradientRows rows = note.piece;
+      const GradientRows rows = piece;
       __syncwarp();
       kept_.release();
-      store_gradient<f32, true>(first, Block::scale(c_), kKeys ? p_.dk : p_.dq, rows, first_row(rows));
+      store_part<true>(first, Block::scale(c_), kKeys ? p_.dk : p_.dq, rows, first_row(rows));
       if constexpr (kKeys)
-        store_gradient<f32, true>(second, C.features.dropout ? c_.rules.dropout.gain : 1, p_.dv, rows, first_row(rows));
+        store_part<true>(second, C.features.dropout ? c_.rules.dropout.gain : 1, p_.dv, rows, first_row(rows));
     }
   }
 
@@ -51,11 +52,16 @@ class BackwardConsumerF32 {
     return rows.written.begin + kRows * consumer_ + 16 * warp_;
   }
 
+  /// The shuffle keeps the assembler from holding all of the kept tiles' descriptors in registers.
+  FUSIUM_DEVICE typename Block::KeptSlot kept() const {
+    return {uniform(Block::kept_slot(kept_.stage(), consumer_).index)};
+  }
+
+  /// Returns whether the piece has more.
   template <int kFirst, int kSecond>
-  FUSIUM_DEVICE State take_step(const GradientPiece& piece, float (&first)[kFirst], float (&second)[kSecond]) {
+  FUSIUM_DEVICE bool take_step(const GradientPiece& piece, float (&first)[kFirst], float (&second)[kSecond]) {
     Block::receive(c_, streamed_, piece, consumer_);
-    // The shuffle keeps the assembler from holding all of the kept tiles' descriptors in registers.
-    const typename Block::KeptSlot own{uniform(Block::kept_slot(kept_.stage(), consumer_).index)};
+    const auto own = kept();
     const typename Block::StreamedSlot slot{streamed_.stage()};
     float s[kRows / 2];
     float dp[kRows / 2];
@@ -67,15 +73,24 @@ class BackwardConsumerF32 {
     pin(dp);
 
     const typename Block::Note& note = slot.note();
-    const auto state = static_cast<State>(uniform(static_cast<int>(note.state)));
     const StripSite site = kKeys ? StripSite{note.step.head, note.step.row, first_row(piece), 0}
                                  : StripSite{piece.head, first_row(piece), note.step.row, 16 * warp_};
     ScoreGradients<f32, C.features, C.kept, kRows>(c_, piece, kKeys ? note.rows : own.note().rows, site)
         .run(s, dp, Block::scale(c_));
-    if constexpr (kKeys) add_product<true>(second, s, slot.second());
-    add_product<false>(first, dp, slot.first());
+    pin(dp);
+    u32 words[3][kRows / 4];
+    if constexpr (kKeys) {
+      split_strip<true>(s, words);
+      add_product(second, words, slot.second());
+    }
+    pin(dp);
+    split_strip<false>(dp, words);
+    if constexpr (C.adds_dq) add_dq(words, note.step);
+    add_product(first, words, slot.first());
+    const bool more = note.has_more();
+    __syncwarp();
     streamed_.release();
-    return state;
+    return more;
   }
 
   template <class Issue>
@@ -99,11 +114,9 @@ class BackwardConsumerF32 {
     }
   }
 
-  template <bool kFinite, int kSums, class Tile>
-  FUSIUM_DEVICE void add_product(float (&sums)[kSums], const float (&strip)[kRows / 2], Tile streamed) const {
+  template <int kSums, class Tile>
+  FUSIUM_DEVICE void add_product(float (&sums)[kSums], u32 (&words)[3][kRows / 4], Tile streamed) const {
     constexpr int kSteps = kRows / 16;
-    u32 words[3][kRows / 4];
-    split_strip<kFinite>(strip, words);
     FUSIUM_UNROLL
     for (auto& plane : words) pin(plane);
     float part[kSums];
@@ -118,6 +131,36 @@ class BackwardConsumerF32 {
     pin(part);
     FUSIUM_UNROLL
     for (int i = 0; i < kSums; ++i) sums[i] += part[i];
+    pin(sums);
+  }
+
+  /// The consumers use the one tile for dS in rotation.
+  FUSIUM_DEVICE void add_dq(const u32 (&words)[3][kRows / 4], const GradientStep& step) {
+    constexpr int kSteps = kRows / 16;
+    const Ring<1> ring = Block::handover_ring().after(steps_++ * C.consumers + consumer_);
+    const auto keys = kept().first();
+    const auto ds = Block::ds_planes();
+    const u32 lane = fresh_lane_index();
+    ring.wait_until_empty();
+    FUSIUM_UNROLL
+    for (int i = 0; i < 3 * kSteps; ++i)
+      store_matrices(ds.chunk(16 * warp_ + lane % 16, 2 * i + lane / 16), words[i / kSteps] + 4 * (i % kSteps));
+    fence_async_proxy();
+    named_barrier_wait(Block::kConsumerBarriers + consumer_, 128);
+    float part[C.head_dim / 2];
+    in_turn([&] {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kPlaneProducts * kSteps; ++i) {
+        const PlanePair planes = plane_product(i / kSteps);
+        Wgmma<bf16, C.head_dim>::template run<Major::mn, Major::mn>(part, ds.mn_major(i % kSteps, planes.a),
+                                                                    keys.mn_major(i % kSteps, planes.b), i > 0);
+      }
+    });
+    pin(part);
+    arrive_by_warp(ring.empty());
+    float* const sums = Block::dq_sums(c_, step.tile, 0) + warp_ * (Block::strip_bytes(0) / 4);
+    FUSIUM_UNROLL
+    for (int i = 0; i < C.head_dim / 2; i += 4) add_to_global(reinterpret_cast<float4*>(sums) + 8 * i + lane, part + i);
   }
 
   const SdpaGradientParams& p_;
@@ -127,6 +170,7 @@ class BackwardConsumerF32 {
   typename Block::KeptRing kept_;
   typename Block::StreamedRing streamed_;
   Turns turns_;
+  u32 steps_ = 0;
 };
 
 }  // namespace fusium::cuda

@@ -1,6 +1,7 @@
 // The shared memory of the backward kernels on mma.sync: a tile of Q or K and one of dO or V, for each side.
 #pragma once
 
+#include "cuda/kernels/sdpa_backward_sm80_config.hpp"
 #include "cuda/kernels/sdpa_gradients.cuh"
 #include "cuda/kernels/sdpa_products.cuh"
 
@@ -9,32 +10,40 @@ namespace fusium::cuda {
 template <class T, SdpaBackwardSm80Config C>
 struct BackwardTiles {
   static constexpr int kThreads = 32 * C.warps;
-  static constexpr int kKeptRows = 16 * C.warps;
 
-  template <int kRows, int kOffset>
+  template <int kRows>
   struct Side {
-    static FUSIUM_DEVICE PaddedTile<T, kRows, C.head_dim, C.pitch(C.head_dim)> first() {
-      return {shared_base() + kOffset};
+    u32 base;
+
+    /// kSome rows from `row` on.
+    template <int kSome = kRows>
+    FUSIUM_DEVICE PaddedTile<T, kSome, C.head_dim, C.pitch(C.head_dim)> first(int row = 0) const {
+      return {base + row * C.pitch(C.head_dim)};
     }
-    static FUSIUM_DEVICE PaddedTile<T, kRows, C.v_dim, C.pitch(C.v_dim)> second() {
-      return {first().base + kRows * C.pitch(C.head_dim)};
+    template <int kSome = kRows>
+    FUSIUM_DEVICE PaddedTile<T, kSome, C.v_dim, C.pitch(C.v_dim)> second(int row = 0) const {
+      return {base + kRows * C.pitch(C.head_dim) + row * C.pitch(C.v_dim)};
     }
 
     /// The rows from `row` on. Those outside `live` become zeros.
-    static FUSIUM_DEVICE void load(const SdpaBackwardCommon& c, bool queries, int batch, int head, int row,
-                                   Range live) {
+    FUSIUM_DEVICE void load(const SdpaBackwardCommon& c, bool queries, int batch, int head, int row, Range live) const {
       load_tile(first(), queries ? c.q : c.k, batch, head, row, live);
       load_tile(second(), queries ? c.d_o : c.v, batch, head, row, live);
     }
   };
-  using KeptSide = Side<kKeptRows, 0>;
-  using Streamed = Side<C.streamed, kKeptRows * C.row_bytes()>;
 
-  static FUSIUM_DEVICE const TileRows& rows() { return shared_at<TileRows>(rows_address()); }
+  static FUSIUM_DEVICE Side<C.kept()> kept() { return {shared_base()}; }
+  static FUSIUM_DEVICE Side<C.streamed> streamed(int stage = 0) {
+    return {shared_base() + kStreamedOffset + stage * kStageBytes};
+  }
+  static FUSIUM_DEVICE const TileRows& rows(int stage = 0) { return shared_at<TileRows>(rows_address(stage)); }
 
-  static FUSIUM_DEVICE void load_rows(const TileRows& source) {
-    for (u32 i = threadIdx.x; i < sizeof(TileRows) / 16; i += kThreads)
-      copy_async(rows_address() + 16 * i, reinterpret_cast<const uint4*>(&source) + i, 16);
+  static FUSIUM_DEVICE void load_rows(const TileRows& source, int stage = 0) {
+    FUSIUM_UNROLL
+    for (u32 first = 0; first < sizeof(TileRows) / 16; first += kThreads) {
+      if (const u32 i = first + threadIdx.x; i < sizeof(TileRows) / 16)
+        copy_async(rows_address(stage) + 16 * i, reinterpret_cast<const uint4*>(&source) + i, 16);
+    }
   }
 
   static FUSIUM_DEVICE void wait() {
@@ -43,27 +52,31 @@ struct BackwardTiles {
     __syncthreads();
   }
 
-  /// For this warp's kept rows.
-  static FUSIUM_DEVICE void multiply(float (&s)[1][C.streamed / 2], float (&dp)[1][C.streamed / 2], int warp) {
-    add_scores(s, KeptSide::first(), 16 * warp, Streamed::first());
-    add_scores(dp, KeptSide::second(), 16 * warp, Streamed::second());
+  /// For this warp's kept rows, and the chunk of streamed ones from `row` on.
+  static FUSIUM_DEVICE void multiply(float (&s)[C.strips][C.chunk / 2], float (&dp)[C.strips][C.chunk / 2], int warp,
+                                     int stage = 0, int row = 0) {
+    add_scores(s, kept().first(), 16 * C.strips * warp, streamed(stage).template first<C.chunk>(row));
+    add_scores(dp, kept().second(), 16 * C.strips * warp, streamed(stage).template second<C.chunk>(row));
   }
 
  private:
-  static FUSIUM_DEVICE u32 rows_address() { return shared_base() + (kKeptRows + C.streamed) * C.row_bytes(); }
+  static constexpr int kStreamedOffset = C.kept() * C.row_bytes();
+  static constexpr int kStageBytes = C.stage_bytes();
+
+  static FUSIUM_DEVICE u32 rows_address(int stage) { return streamed(stage + 1).base - sizeof(TileRows); }
 
   template <int kRows, int kColumns, int kPitch>
   static FUSIUM_DEVICE void load_tile(PaddedTile<T, kRows, kColumns, kPitch> tile, const HeadInput& input, int batch,
                                       int head, int first, Range live) {
     const T* const data = static_cast<const T*>(input.data);
     const T* const origin = data + input.strides.at(batch, head, first);
-    const auto exists = [&](int row) { return live.holds(first + row); };
-    const auto address_of = [&](int row) { return origin + row * input.strides.row; };
     if constexpr (C.vectors) {
-      tile.template copy<kThreads, (kColumns > C.slice ? kColumns : 16)>(data, input.columns, exists, address_of);
+      copy_rows<kThreads, 16 * C.slices>(tile, origin, input.strides.row, input.columns,
+                                         {live.begin - first, live.end - first});
     } else {
       tile.template fill<kThreads>(input.strides.column <= 1, [&](int row, int column) {
-        return column < input.columns && exists(row) ? address_of(row)[column * input.strides.column] : T{};
+        const bool exists = column < input.columns && live.holds(first + row);
+        return exists ? origin[row * input.strides.row + column * input.strides.column] : T{};
       });
     }
   }

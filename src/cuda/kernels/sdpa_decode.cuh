@@ -1,7 +1,7 @@
 // Attention for at most 16 rows to a KV head, as in decoding, or for an f32 problem so small that tiles of 16 rows are
 // needed to spread it. It is bound by memory or, with 4-bit caches, nearly by conversion.
 //
-// The four warps of a block hold the same rows, and take the tiles of keys in turn. Each has a pipeline of its own, so
+// The warps of a block hold the same rows, and take the tiles of keys in turn. Each has a pipeline of its own, so
 // no barrier stands between the first load and the end, where they join their results in shared memory.
 #pragma once
 
@@ -15,7 +15,7 @@ template <class T, class Out, SdpaDecodeConfig C>
 class SdpaDecode {
  public:
   using Params = SdpaDecodeParams;
-  static constexpr int kMaxThreads = 32 * SdpaDecodeConfig::kWarps;
+  static constexpr int kMaxThreads = 32 * C.warps;
   static constexpr int kMinBlocks = C.blocks;
 
   static FUSIUM_DEVICE void run(const Params& p) {
@@ -24,27 +24,31 @@ class SdpaDecode {
     if constexpr (F.ranged) wait_for_previous_kernel();
     if (index >= Pieces<F>::count(c)) return;
     const Work work = Pieces<F>::find(c, index);
-    if constexpr (!F.ranged) wait_for_previous_kernel();
 
     const int warp = warp_index();
     const u32 shared = warp_memory(warp);
     const u32 tables = shared + C.stages * kStageBytes;
     K k(c, p.k, work, tables);
     V v(c, p.v, work, tables + C.k.table_bytes(kKeys));
+    if constexpr (!F.ranged) {  // L2 stays coherent, whatever the previous kernel still writes.
+      k.prefetch(work.key_begin + warp * kKeys);
+      v.prefetch(work.key_begin + warp * kKeys);
+      wait_for_previous_kernel();
+    }
     const typename Pieces<F>::Steps steps(c, work);
     const auto after = [&](int key) { return steps.next(key + (kWarps - warp) * kKeys) + warp * kKeys; };
     int key = work.key_begin + warp * kKeys;
     int ahead = key;
     PageLookup lookup(c, work, ahead);
-    TokenPlace fetched[C.stages - 1] = {};  // The newest first. Scales are fetched one tile ahead, and so for the last.
+    TokenPlace fetched[kAhead] = {};  // The newest first. Scales are fetched one tile ahead, and so for the last.
     const auto fetch_factors = [&](int first) {
-      const TokenPlace place = F.paged ? fetched[C.stages - 2] : TokenPlace{work.batch, first + lane_index() % kKeys};
+      const TokenPlace place = F.paged ? fetched[kAhead - 1] : TokenPlace{work.batch, first + lane_index() % kKeys};
       k.fetch_factors(first, place);
       v.fetch_factors(first, place);
     };
     const auto fetch = [&](int stage) {
       FUSIUM_UNROLL
-      for (int i = C.stages - 2; i > 0; --i) fetched[i] = fetched[i - 1];
+      for (int i = kAhead - 1; i > 0; --i) fetched[i] = fetched[i - 1];
       fetched[0] = lookup.place(c, ahead);
       if (ahead < work.key_end) {
         k.fetch(shared + stage * kStageBytes, ahead, fetched[0]);
@@ -55,7 +59,7 @@ class SdpaDecode {
       lookup = PageLookup(c, work, ahead);
     };
 #pragma unroll 1
-    for (int stage = 0; stage + 1 < C.stages; ++stage) fetch(stage);
+    for (int stage = 0; stage < kAhead; ++stage) fetch(stage);
     fetch_factors(key);
 
     u32 q[kKeyRegisters][2];
@@ -70,7 +74,7 @@ class SdpaDecode {
     for (int stage = 0; key < work.key_end; stage = stage + 1 == C.stages ? 0 : stage + 1) {
       const int next = after(key);
       __syncwarp();
-      fetch(stage == 0 ? C.stages - 1 : stage - 1);
+      if constexpr (C.stages > 1) fetch(stage == 0 ? C.stages - 1 : stage - 1);
       k.table_keys();
       v.table_keys();
       fetch_factors(next);
@@ -89,6 +93,10 @@ class SdpaDecode {
         strip.add_tile(s, weights, o, key, next, false);
         add_outputs_f32(o, weights, PaddedTile<f32, kKeys, 2 * kOutputs, kVPitch>{tiles + kVOffset}, p.v.columns);
       }
+      if constexpr (C.stages == 1) {
+        __syncwarp();
+        fetch(0);
+      }
       key = next;
     }
 
@@ -99,7 +107,8 @@ class SdpaDecode {
 
  private:
   static constexpr SdpaFeatures F = C.features;
-  static constexpr int kWarps = SdpaDecodeConfig::kWarps;
+  static constexpr int kWarps = C.warps;
+  static constexpr int kAhead = greater(C.stages - 1, 1);  ///< Tiles on their way when a step begins.
   static constexpr int kKeys = C.keys;
   static constexpr int kStageBytes = C.stage_bytes();
   static constexpr int kVOffset = C.v_in_k ? 0 : kKeys * C.k.pitch();
@@ -144,18 +153,19 @@ class SdpaDecode {
 
   /// Q may have any strides.
   static FUSIUM_DEVICE void load_q(const Params& p, const Work& work) {
-    const int row = static_cast<int>(threadIdx.x / 8);
+    constexpr int kLanes = kMaxThreads / 16;  // For each row.
+    constexpr int kEach = 8 * kKeyRegisters / kLanes;
+    const int row = static_cast<int>(threadIdx.x / kLanes);
     const QueryRow query = Pieces<F>::query(p.common, work, work.row + row);
     const T* const source = static_cast<const T*>(p.q.data) + p.q.strides.at(work.batch, query.head, query.position);
-    u32 elements[kKeyRegisters] = {};
-    const auto column = [](int i) { return 8 * i + static_cast<int>(threadIdx.x % 8); };
+    u32 elements[kEach] = {};
+    const auto column = [](int i) { return kLanes * i + static_cast<int>(threadIdx.x % kLanes); };
     FUSIUM_UNROLL
-    for (int i = 0; i < kKeyRegisters; ++i)
+    for (int i = 0; i < kEach; ++i)
       load_global<sizeof(T)>(elements + i, source + column(i) * p.q.strides.column,
                              query.live && column(i) < C.k.columns);
     FUSIUM_UNROLL
-    for (int i = 0; i < kKeyRegisters; ++i)
-      shared_at<Bits>(q_tile().at(row, column(i))) = static_cast<Bits>(elements[i]);
+    for (int i = 0; i < kEach; ++i) shared_at<Bits>(q_tile().at(row, column(i))) = static_cast<Bits>(elements[i]);
     __syncthreads();
   }
 

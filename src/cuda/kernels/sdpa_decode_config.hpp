@@ -29,11 +29,11 @@ struct DecodeOperand {
 };
 
 struct SdpaDecodeConfig {
-  static constexpr int kWarps = 4;
   static constexpr int kRows = 16;
 
   DecodeOperand k;
   DecodeOperand v;
+  int warps;
   int keys;  ///< In a warp's tile: 16 or 32.
   int stages;
   int blocks;  ///< On a multiprocessor.
@@ -55,7 +55,7 @@ struct SdpaDecodeConfig {
   [[nodiscard]] FUSIUM_PORTABLE constexpr int warp_bytes() const {
     return greater(strip_offset() + features.strip_bytes(keys), kRows * result_pitch());
   }
-  [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const { return kRows * q_pitch() + kWarps * warp_bytes(); }
+  [[nodiscard]] FUSIUM_PORTABLE constexpr int shared_bytes() const { return kRows * q_pitch() + warps * warp_bytes(); }
 };
 
 struct SdpaDecodeParams {

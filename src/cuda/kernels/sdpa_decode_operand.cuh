@@ -45,6 +45,16 @@ class DecodeStream {
         [&](int row) { return reinterpret_cast<const u16*>(values_.at(place_of(row))); });
   }
 
+  /// Brings the tile at `key` of a cache without pages into L2.
+  FUSIUM_DEVICE void prefetch(int key) const {
+    key += lane_index() % kKeys;
+    if (key >= work_.key_end) return;
+    const u8* const row = reinterpret_cast<const u8*>(values_.at({0, key}));
+    FUSIUM_UNROLL
+    for (int at = lane_index() / kKeys * 64; at < kOperand.columns * kFormat.bits() / 8; at += 32 / kKeys * 64)
+      prefetch_to_l2(row + at);
+  }
+
   /// Once, before the first tile.
   FUSIUM_DEVICE void table_columns() const {
     if constexpr (kFormat.quantized() && !kOperand.by_key()) {

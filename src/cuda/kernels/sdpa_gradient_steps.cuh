@@ -12,6 +12,7 @@ struct GradientRows {
   int head;
   Range written;  ///< Empty if there is nothing to do.
   Range live;     ///< Its sequence.
+  int part;
 };
 
 /// The tile that a block keeps.
@@ -21,44 +22,65 @@ struct alignas(16) GradientPiece : GradientRows {
   int diagonal;
   int first_tile;  ///< The number of the first of those.
 
-  template <Kept kKept>
+  /// Unless kRanged, there are no lengths or offsets.
+  template <Kept kKept, bool kRanged>
   static FUSIUM_DEVICE GradientPiece find(const SdpaGradientParams& p, int index) {
-    const SdpaWork work = p.order.place(index, p.order.batch, {0, p.order.tiles, p.order.splits});
+    const auto [entry, stream, rank] = p.order.at(index);
+    if (rank >= p.order.tiles) return {};
     // Under a causal mask the last queries have the most to do, and the first keys.
-    const int from_end = work.row * p.order.splits + work.split;
-    const int tile = kKept == Kept::queries ? from_end : p.order.tiles * p.order.splits - 1 - from_end;
-    if (tile >= p.tiles) return {};
-    const auto [batch, written] = p.kept.at(work.batch * p.tiles + tile);
-    return of<kKept>(p.common, batch, work.kv_head, written);
+    const int tile = kKept == Kept::queries ? p.order.tiles - 1 - rank : rank;
+    const auto [batch, written] = plain<kRanged>(p.kept).at(entry * p.order.tiles + tile);
+    GradientPiece piece = of<kKept, kRanged>(p.common, batch, stream >> p.common.parts_log2, written);
+    piece.part = stream & ((1 << p.common.parts_log2) - 1);
+    return piece;
   }
 
-  template <Kept kKept>
+  template <Kept kKept, bool kRanged = true>
   static FUSIUM_DEVICE GradientPiece of(const SdpaBackwardCommon& c, int batch, int head, Range written) {
-    const Visibility v = c.sequences.at(batch);
+    const Extents queries = plain<kRanged>(c.sequences.queries);
+    const Visibility v = c.sequences.between(queries.at(batch), plain<kRanged>(c.sequences.keys).at(batch));
     return {{batch, head, written, kKept == Kept::queries ? v.rows : v.keys},
             kKept == Kept::queries ? v.keys : v.rows,
-            c.sequences.queries.written(batch, c.numbers.batch),
+            queries.written(batch, c.numbers.batch),
             v.diagonal,
-            c.numbers.first_of(batch)};
+            plain<kRanged>(c.numbers).first_of(batch)};
   }
 
+  /// The place of a query's TileRows among all.
+  FUSIUM_DEVICE int tile_at(const SdpaBackwardCommon& c, int query_head, int query) const {
+    const u32 number = static_cast<u32>(query - written_queries.begin) / TileRows::kRows;
+    return query_head * c.head_tiles + first_tile + static_cast<int>(number);
+  }
   FUSIUM_DEVICE TileRows& rows_at(const SdpaBackwardCommon& c, int query_head, int query) const {
-    return c.tiles_of(query_head)[first_tile + static_cast<u32>(query - written_queries.begin) / TileRows::kRows];
+    return c.tiles[tile_at(c, query_head, query)];
+  }
+
+ private:
+  template <bool kRanged>
+  static FUSIUM_DEVICE Extents plain(const Extents& extents) {
+    return kRanged ? extents : Extents{.size = extents.size};
+  }
+  template <bool kRanged>
+  static FUSIUM_DEVICE SequenceTiles plain(SequenceTiles tiles) {
+    tiles.extents = plain<kRanged>(tiles.extents);
+    return tiles;
   }
 };
 
 /// The streamed side's head and first row, for one step.
-struct GradientStep {
+struct alignas(16) GradientStep {
   /// Of a tile of queries, as the kept keys find it.
   enum Flag : u32 {
     kOpens = 1,   ///< It sees no earlier key.
     kCloses = 2,  ///< It sees no later one.
     kUneven = 4,  ///< The mask has to be read.
+    kLast = 8,    ///< The piece has no further step. Only the kernel on Hopper sets it.
   };
 
   int head;
   int row;
   u32 flags;
+  int tile;  ///< The TileRows of streamed queries.
 };
 
 /// The steps that a piece needs, of kRows streamed rows each. The whole warp calls it. kScanned is whether a
@@ -70,7 +92,7 @@ template <int kRows, bool kScanned>
 class GradientSteps<Kept::queries, kRows, kScanned> {
  public:
   FUSIUM_DEVICE GradientSteps(const SdpaBackwardCommon& c, const GradientPiece& piece)
-      : c_(c), head_(piece.head / c.group) {
+      : c_(c), head_(c.group.divide(piece.head)) {
     const int query = piece.written.begin + lane_index() * TileRows::kRows;
     TileKeys own{.any = kNoKeys};
     if (query < piece.written.end) own = piece.rows_at(c, piece.head, query).keys;
@@ -93,73 +115,75 @@ class GradientSteps<Kept::queries, kRows, kScanned> {
 };
 
 /// From the last queries to the first, with all heads of the group at each, so that blocks which start together under a
-/// causal mask stay together. The lanes look at 64 tiles at once: of one head, unless the mask differs between heads.
+/// causal mask stay together. The lanes look at 32 tiles at once: of one head, unless the mask differs between heads.
 template <int kRows, bool kScanned>
 class GradientSteps<Kept::keys, kRows, kScanned> {
  public:
   FUSIUM_DEVICE GradientSteps(const SdpaBackwardCommon& c, const GradientPiece& piece)
-      : c_(c), piece_(piece), first_(ceil_div(piece.other.end - piece.written_queries.begin, kRows) * heads_apart()) {}
+      : c_(c),
+        piece_(piece),
+        first_(ceil_div(piece.other.end - piece.written_queries.begin, kRows) * (heads_apart() ? c.group.value : 1)) {}
 
   FUSIUM_DEVICE bool next(GradientStep& step) {
     while (found_ == 0) {
       if (first_ <= 0) return false;
-      first_ -= 64;
+      first_ -= 32;
       look();
     }
-    const int bit = 63 - __clzll(static_cast<i64>(found_));
-    step = step_at(first_ + bit);
-    step.head += member_;
-    step.flags = __shfl_sync(kWholeWarp, flags_, bit % 32) >> (bit / 32 * 8) & 0xff;
-    member_ += heads_apart();
-    if (member_ == c_.group) {
-      member_ = 0;
-      found_ ^= u64{1} << bit;
-    }
+    const int bit = highest_bit(found_);
+    const int member = first_member(first_ + bit) + skipped_;
+    step = step_at(first_ + bit, member);
+    step.flags = __shfl_sync(kWholeWarp, flags_, bit);
+    const bool ends = member + (1 << c_.parts_log2) >= members();
+    skipped_ = ends ? 0 : skipped_ + (1 << c_.parts_log2);
+    found_ ^= ends ? 1U << bit : 0;
     return true;
   }
 
  private:
-  FUSIUM_DEVICE int heads_apart() const { return kScanned && c_.rules.mask.strides.head != 0 ? c_.group : 1; }
+  FUSIUM_DEVICE bool heads_apart() const { return kScanned && c_.rules.mask.strides.head != 0; }
+  /// The heads that one bit stands for.
+  FUSIUM_DEVICE int members() const { return heads_apart() ? 1 : c_.group.value; }
+  /// The first of them that falls to this part.
+  FUSIUM_DEVICE int first_member(u32 number) const {
+    return static_cast<int>((piece_.part - number * members()) & ((1 << c_.parts_log2) - 1));
+  }
 
-  FUSIUM_DEVICE GradientStep step_at(u32 number) const {
-    const u32 tile = heads_apart() == 1 ? number : number / c_.group;
-    return {static_cast<int>(piece_.head * c_.group + number - tile * heads_apart()),
-            static_cast<int>(piece_.written_queries.begin + tile * kRows), 0};
+  FUSIUM_DEVICE GradientStep step_at(int number, int member) const {
+    if (heads_apart()) member = c_.group.take(number);
+    const int head = piece_.head * c_.group.value + member;
+    const int row = piece_.written_queries.begin + number * kRows;
+    return {head, row, 0, piece_.tile_at(c_, head, row)};
   }
 
   FUSIUM_DEVICE void look() {
-    TileKeys seen[2];
-    FUSIUM_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const GradientStep step = step_at(greater(first_ + 32 * i + lane_index(), 0));
-      if constexpr (kScanned) {
-        seen[i] = piece_.rows_at(c_, step.head, step.row).keys;
-      } else {
-        const Visibility band{piece_.other, piece_.live, piece_.diagonal, c_.sequences.left, c_.sequences.right};
-        seen[i] = {.any = band.of({step.row, step.row + kRows}), .occupied = ~u64{0}, .uneven = ~u64{0}};
-      }
-    }
+    const int number = first_ + lane_index();
+    const GradientStep step = step_at(greater(number, 0), 0);
     const Range keys = piece_.written.within(piece_.live);
-    const int log2 = c_.granule_log2;
-    flags_ = 0;
-    FUSIUM_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const bool meets = first_ + 32 * i + lane_index() >= 0 && seen[i].meets(keys, log2);
-      found_ |= u64{__ballot_sync(kWholeWarp, meets)} << (32 * i);
-      if (!meets) continue;
-      flags_ |= ((seen[i].meets({0, keys.begin}, log2) ? 0 : GradientStep::kOpens) |
-                 (seen[i].meets({keys.end, Sequences::kUnbounded}, log2) ? 0 : GradientStep::kCloses) |
-                 ((seen[i].uneven & granules_of(keys, log2)) == 0 ? 0 : GradientStep::kUneven))
-                << (8 * i);
+    TileKeys seen;
+    if constexpr (kScanned) {
+      seen = c_.tiles[step.tile].keys;
+    } else {
+      const Visibility band{piece_.other, piece_.live, piece_.diagonal, c_.sequences.left, c_.sequences.right};
+      seen.any = band.of({step.row, step.row + kRows});
     }
+    const auto meets = [&](Range some) {
+      return kScanned ? seen.meets(some, c_.granule_log2) : !seen.any.within(some).empty();
+    };
+    const bool wanted = number >= 0 && first_member(number) < members() && meets(keys);
+    found_ = __ballot_sync(kWholeWarp, wanted);
+    if (!wanted) return;
+    flags_ = (meets({0, keys.begin}) ? 0 : GradientStep::kOpens) |
+             (meets({keys.end, Sequences::kUnbounded}) ? 0 : GradientStep::kCloses) |
+             (kScanned && (seen.uneven & granules_of(keys, c_.granule_log2)) == 0 ? 0 : GradientStep::kUneven);
   }
 
   const SdpaBackwardCommon& c_;
   const GradientPiece& piece_;
-  int first_;  ///< The number of the tile that bit 0 stands for.
-  int member_ = 0;
-  u64 found_ = 0;
-  u32 flags_ = 0;  ///< A byte for each of this lane's two tiles.
+  int first_;        ///< The number of the tile that bit 0 stands for.
+  int skipped_ = 0;  ///< The heads from the highest bit's first to its next.
+  u32 found_ = 0;
+  u32 flags_ = 0;  ///< Of this lane's tile.
 };
 
 }  // namespace fusium::cuda

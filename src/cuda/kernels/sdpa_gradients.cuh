@@ -18,13 +18,25 @@ struct StripSite {
   int row;  ///< The first query's, in its TileRows.
 };
 
+/// A strip as the A operand of a product.
+template <class T, int kCount>
+FUSIUM_DEVICE void to_operand(const float (&values)[kCount], u32 (&words)[kCount * sizeof(T) / 4]) {
+  FUSIUM_UNROLL
+  for (int i = 0; i < kCount * static_cast<int>(sizeof(T)) / 4; ++i) {
+    if constexpr (sizeof(T) == 2) {
+      words[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+    } else {
+      words[i] = __float_as_uint(values[i]);
+    }
+  }
+}
+
 /// Turns a strip's Q K^T into the weights that met V, and its dO V^T into the gradient of Q K^T, all but the scale.
 /// With kOfMask, into the mask's gradient instead.
 template <class T, SdpaFeatures F, Kept kKept, int kColumns, bool kOfMask = false>
 class ScoreGradients {
   static constexpr bool kByColumn = kKept == Kept::keys;  ///< Whether the queries run along the strip.
   static constexpr int kCount = kColumns / 2;
-  using Quick = TileRows::Quick;
 
  public:
   FUSIUM_DEVICE ScoreGradients(const SdpaBackwardCommon& c, const GradientPiece& piece, const TileRows& rows,
@@ -38,73 +50,34 @@ class ScoreGradients {
   /// arrive() waits for the products, after what they can hide has been started.
   template <class Mask, class Arrive>
   FUSIUM_DEVICE void run(float (&s)[kCount], float (&dp)[kCount], float scale, Mask mask, Arrive arrive) const {
-    const bool edge = __any_sync(kWholeWarp, (keys().begin < rows_.keys.all.begin) | (keys().end > rows_.keys.all.end));
-    const bool enormous = sizeof(T) == 4 || __any_sync(kWholeWarp, rows_.enormous != 0);
-    const bool uneven =
-        F.masked() && __any_sync(kWholeWarp, (keys().begin < c_.sequences.keys.size) &
-                                                 ((rows_.keys.uneven & granules_of(keys(), c_.granule_log2)) != 0));
-    const Quick own[2] = {rows_.quick[row_of(0)], rows_.quick[row_of(2)]};
-    const auto quick_of = [&](int i) {
-      if constexpr (!kByColumn) return own[half_of(i)];
-      const float4 two = *reinterpret_cast<const float4*>(rows_.quick + row_of(i & ~3));
-      return i % 2 == 0 ? Quick{two.x, two.y} : Quick{two.z, two.w};
-    };
-    arrive();
+    transform<false>(s, dp, scale, mask, arrive);
+    if constexpr (kByColumn) drop(s);
+  }
 
-    float factor = scale;
-    if constexpr (F.softcap) {
-      FUSIUM_UNROLL
-      for (float& score : s)
-        score =
-            sizeof(T) == 2 ? fast_tanh(score * (scale / c_.rules.softcap)) : tanhf(score * (scale / c_.rules.softcap));
-      factor = c_.rules.softcap;
-    }
+  // The same in three steps, for a strip whose two products lie in different warps.
 
-    // The cap's derivative needs the score, which the weight is about to replace.
-    constexpr bool kEarly = F.softcap && !kOfMask;
+  /// Gives the weights that met V as an operand, and likewise the `slopes` that finish() needs.
+  template <class Mask, class Arrive>
+  FUSIUM_DEVICE void weigh(float (&s)[kCount], u32 (&weights)[kCount / 2], u32 (&slopes)[kCount / 2], float scale,
+                           Mask mask, Arrive arrive) const {
+    float factors[kCount];
     FUSIUM_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      if constexpr (F.dropout) dp[i] = keeps(i) ? dp[i] * c_.rules.dropout.gain : 0;
-      if constexpr (kEarly) dp[i] = (dp[i] - quick_of(i).delta) * fmaf(-s[i], s[i], 1);
-    }
+    for (float& factor : factors) factor = 1;
+    transform<true>(s, factors, scale, mask, arrive);
+    to_operand<T>(F.softcap ? factors : s, slopes);
+    drop(s);
+    to_operand<T>(s, weights);
+  }
 
-    if constexpr (F.rescales && (!F.masked() || F.mask == Kind::boolean)) {
-      FUSIUM_UNROLL
-      for (float& score : s) score = __fmul_rn(score, factor);
-      factor = 1;
-    }
-    if constexpr (F.masked()) apply_mask(s, dp, mask, uneven, factor);
-    if constexpr (F.alibi) {
-      const float slope = c_.rules.slopes.at(piece_.batch, site_.head);
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        s[i] = fmaf(-slope, fabsf(static_cast<float>(key_of(i) - query_of(i) - piece_.diagonal)), s[i]);
-    }
+  FUSIUM_DEVICE void center(float (&dp)[kCount]) const {
+    FUSIUM_UNROLL
+    for (int i = 0; i < kCount; ++i) dp[i] = dropped(dp[i], i) - of_row(rows_.deltas, i);
+  }
 
-    if (edge) {
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const Range seen = rows_.ranges[row_of(i)];
-        s[i] = (key_of(i) < seen.begin) | (key_of(i) >= seen.end) ? -infinity() : s[i];
-      }
-    }
-
-    const auto weigh = [&](auto exponent) {
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        s[i] = fast_exp2(exponent(i));
-        dp[i] = (kEarly ? dp[i] : dp[i] - quick_of(i).delta) * s[i];
-      }
-    };
-    if (enormous) {
-      weigh([&](int i) { return fmaf(fmaf(s[i], factor, -rows_.lse[row_of(i)]), kLog2E, -rows_.rest[row_of(i)]); });
-    } else {
-      weigh([&](int i) { return fmaf(s[i], factor * kLog2E, -quick_of(i).offset); });
-    }
-    if constexpr (F.dropout && kByColumn) {
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount; ++i) s[i] = keeps(i) ? s[i] : 0;
-    }
+  /// Two centered neighbours as part of an operand.
+  static FUSIUM_DEVICE u32 finish(const float* dp, u32 slopes) {
+    const auto times = [](float a, float b) { return F.mask == Kind::boolean && F.masked() && b == 0 ? 0 : a * b; };
+    return pack<T>(times(dp[0], unpack<T>(slopes, 0)), times(dp[1], unpack<T>(slopes, 1)));
   }
 
   /// Adds to a mask's gradient, given the mask.
@@ -146,6 +119,70 @@ class ScoreGradients {
   }
 
  private:
+  /// With kCentered, `dp` needs nothing but multiplying.
+  template <bool kCentered, class Mask, class Arrive>
+  FUSIUM_DEVICE void transform(float (&s)[kCount], float (&dp)[kCount], float scale, Mask mask, Arrive arrive) const {
+    const bool edge = __any_sync(kWholeWarp, (keys().begin < rows_.keys.all.begin) | (keys().end > rows_.keys.all.end));
+    const bool enormous = sizeof(T) == 4 || __any_sync(kWholeWarp, rows_.enormous != 0);
+    const bool uneven =
+        F.masked() && __any_sync(kWholeWarp, (keys().begin < c_.sequences.keys.size) &
+                                                 ((rows_.keys.uneven & granules_of(keys(), c_.granule_log2)) != 0));
+    const auto centered = [&](int i) { return kCentered ? dp[i] : dp[i] - of_row(rows_.deltas, i); };
+    arrive();
+
+    float factor = scale;
+    if constexpr (F.softcap) {
+      FUSIUM_UNROLL
+      for (float& score : s)
+        score =
+            sizeof(T) == 2 ? fast_tanh(score * (scale / c_.rules.softcap)) : tanhf(score * (scale / c_.rules.softcap));
+      factor = c_.rules.softcap;
+    }
+
+    // The cap's derivative needs the score, which the weight is about to replace.
+    constexpr bool kEarly = F.softcap && !kOfMask;
+    FUSIUM_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (!kCentered) dp[i] = dropped(dp[i], i);
+      if constexpr (kEarly) dp[i] = centered(i) * fmaf(-s[i], s[i], 1);
+    }
+
+    if constexpr (F.rescales && (!F.masked() || F.mask == Kind::boolean)) {
+      FUSIUM_UNROLL
+      for (float& score : s) score = __fmul_rn(score, factor);
+      factor = 1;
+    }
+    if constexpr (F.masked()) apply_mask(s, dp, mask, uneven, factor);
+    if constexpr (F.alibi) {
+      const float slope = c_.rules.slopes.at(piece_.batch, site_.head);
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        s[i] = fmaf(-slope, fabsf(static_cast<float>(key_of(i) - query_of(i) - piece_.diagonal)), s[i]);
+    }
+
+    if (edge) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const Range seen = rows_.ranges[row_of(i)];
+        s[i] = (F.ranged && key_of(i) < seen.begin) | (key_of(i) >= seen.end) ? -infinity() : s[i];
+      }
+    }
+
+    const auto exponentiate = [&](auto exponent) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        s[i] = fast_exp2(exponent(i));
+        dp[i] = (kEarly ? dp[i] : centered(i)) * s[i];
+      }
+    };
+    if (enormous) {
+      exponentiate(
+          [&](int i) { return fmaf(fmaf(s[i], factor, -rows_.lse[row_of(i)]), kLog2E, -rows_.rest[row_of(i)]); });
+    } else {
+      exponentiate([&](int i) { return fmaf(s[i], factor * kLog2E, -of_row(rows_.offsets, i)); });
+    }
+  }
+
   FUSIUM_DEVICE Range keys() const { return {site_.key, site_.key + (kByColumn ? 16 : kColumns)}; }
   static FUSIUM_DEVICE int along(int i) { return lane_column() + column_of(i); }
   static FUSIUM_DEVICE int query_offset(int i) { return kByColumn ? along(i) : lane_row(half_of(i)); }
@@ -153,6 +190,22 @@ class ScoreGradients {
   FUSIUM_DEVICE int query_of(int i) const { return site_.query + query_offset(i); }
   FUSIUM_DEVICE int key_of(int i) const { return site_.key + (kByColumn ? lane_row(half_of(i)) : along(i)); }
   FUSIUM_DEVICE bool keeps(int i) const { return c_.rules.dropout.keeps(rows_.dropout[row_of(i)], key_of(i)); }
+
+  FUSIUM_DEVICE float dropped(float dp, int i) const {
+    return !F.dropout ? dp : keeps(i) ? dp * c_.rules.dropout.gain : 0;
+  }
+
+  FUSIUM_DEVICE void drop(float (&weights)[kCount]) const {
+    FUSIUM_UNROLL
+    for (int i = 0; i < kCount; ++i) weights[i] = !F.dropout || keeps(i) ? weights[i] : 0;
+  }
+
+  /// Register i's offset or delta.
+  FUSIUM_DEVICE float of_row(const float (&values)[TileRows::kRows], int i) const {
+    if constexpr (!kByColumn) return values[site_.row + TileRows::place(lane_row(half_of(i)))];
+    const float4 four = *reinterpret_cast<const float4*>(values + site_.row + i / 8 * 16 + 2 * lane_column());
+    return i / 4 % 2 == 0 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
+  }
 
   /// An additive mask takes the factor in, with the forward pass's rounding.
   template <class Mask>
@@ -185,19 +238,6 @@ class ScoreGradients {
   StripSite site_;
 };
 
-/// A strip as the A operand of a product.
-template <class T, int kCount>
-FUSIUM_DEVICE void to_operand(const float (&values)[kCount], u32 (&words)[kCount * sizeof(T) / 4]) {
-  FUSIUM_UNROLL
-  for (int i = 0; i < kCount * static_cast<int>(sizeof(T)) / 4; ++i) {
-    if constexpr (sizeof(T) == 2) {
-      words[i] = pack<T>(values[2 * i], values[2 * i + 1]);
-    } else {
-      words[i] = __float_as_uint(values[i]);
-    }
-  }
-}
-
 /// Stores a strip of a gradient times `factor`, from its row `first` and its column `first_column` on.
 template <class T, bool kVectors, int kCount>
 FUSIUM_DEVICE void store_gradient(float (&sums)[kCount], float factor, const GradientOutput& output,
@@ -215,6 +255,23 @@ FUSIUM_DEVICE void store_gradient(float (&sums)[kCount], float factor, const Gra
     store_row<kVectors>(target, output.strides.column, row < piece.written.end ? output.columns - first_column : 0,
                         sums, half);
   }
+}
+
+/// Stores a piece's part of a gradient that several sum.
+template <bool kVectors, int kCount>
+FUSIUM_DEVICE void store_part(float (&sums)[kCount], float factor, GradientOutput output, const GradientRows& piece,
+                              int first, int first_column = 0) {
+  output.data = static_cast<f32*>(output.data) + i64{piece.part} * output.part_stride;
+  store_gradient<f32, kVectors>(sums, factor, output, piece, first, first_column);
+}
+
+/// Whichever of the two `output` wants.
+template <class T, bool kVectors, int kCount>
+FUSIUM_DEVICE void store_sums(float (&sums)[kCount], float factor, const GradientOutput& output,
+                              const GradientRows& piece, int first, int first_column = 0) {
+  if (kSame<T, f32> || output.part_stride != 0)
+    return store_part<kVectors>(sums, factor, output, piece, first, first_column);
+  store_gradient<T, kVectors>(sums, factor, output, piece, first, first_column);
 }
 
 }  // namespace fusium::cuda

@@ -40,7 +40,7 @@ class MaskGradientTile {
   static FUSIUM_DEVICE void store(const Params& p, const float (&sums)[kCount]) {
     const Place place = place_of(p, 0);
     const HeadStrides& strides = p.d_mask.strides;
-    Out* const first = static_cast<Out*>(p.d_mask.data) + split(p) * p.split_stride +
+    Out* const first = static_cast<Out*>(p.d_mask.data) + i64{split(p)} * p.d_mask.part_stride +
                        strides.at(place.batch, place.head, place.rows.begin) + place.key * strides.column;
     const int rows = strides.row == 0 ? 1 : place.rows.end - place.rows.begin;
     const int columns = strides.column == 0 ? 1 : lesser(p.common.sequences.keys.size - place.key, kKeys);

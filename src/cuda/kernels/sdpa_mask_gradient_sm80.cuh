@@ -31,8 +31,8 @@ class SdpaMaskGradientSm80 {
         if (!__any_sync(kWholeWarp, repeat->needed)) continue;
         const GradientPiece& q = repeat->queries;
         __syncthreads();
-        Tiles::KeptSide::load(c, true, q.batch, q.head, q.written.begin, q.live);
-        Tiles::Streamed::load(c, false, q.batch, q.head / c.group, repeat->key, q.other);
+        Tiles::kept().load(c, true, q.batch, q.head, q.written.begin, q.live);
+        Tiles::streamed().load(c, false, q.batch, c.group.divide(q.head), repeat->key, q.other);
         Tiles::load_rows(q.rows_at(c, q.head, q.written.begin));
         const int query = q.written.begin + 16 * warp;
         const ScoreGradients<T, C.features, Kept::queries, C.streamed, true> gradients(
@@ -54,7 +54,7 @@ class SdpaMaskGradientSm80 {
   using Tiles = BackwardTiles<T, C>;
   using Tile = MaskGradientTile<Out, C.warps, C.streamed>;
   static constexpr int kCount = Tile::kCount;
-  static constexpr int kListOffset = C.shared_bytes() - C.kListBytes;
+  static constexpr int kListOffset = C.list_offset();
   static constexpr int kListed = C.kListBytes / sizeof(MaskRepeat);
 };
 

@@ -80,7 +80,7 @@ class SdpaMaskGradientSm90 {
     FUSIUM_UNROLL
     for (int slot = 0; slot < 2 + C.parts; ++slot) {
       const int row = slot < 2 ? q.written.begin + 64 * slot : repeat.key + 64 * (slot - 2);
-      const int head = slot < 2 ? q.head : q.head / c.group;
+      const int head = slot < 2 ? q.head : c.group.divide(q.head);
       for_each_panel<FirstTile::kPanels, SecondTile::kPanels>(
           slot < 2 ? p.queries : p.keys, q.batch, head, [&](int panel, const TensorMap& map, int x, int z, int w) {
             tma_load(first(stage, slot).panel(panel), ring.full(), map, x, row, z, w);

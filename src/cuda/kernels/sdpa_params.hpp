@@ -27,6 +27,8 @@ struct SdpaFeatures {
   bool dropout;
 
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool masked() const { return access != MaskAccess::none; }
+  /// Whether scores go to the softmax as they are, and its weights to the second product.
+  [[nodiscard]] FUSIUM_PORTABLE constexpr bool bare() const { return !masked() && !softcap && !alibi && !dropout; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool scanned() const { return masked() && ranged; }
   [[nodiscard]] FUSIUM_PORTABLE constexpr bool stages_mask() const { return masked() && access != MaskAccess::direct; }
 

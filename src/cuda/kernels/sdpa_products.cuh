@@ -1,11 +1,41 @@
 // Attention's two kinds of product on mma.sync, from padded tiles in shared memory. In f32 each is three of TF32.
 #pragma once
 
+#include "core/portable/attention.hpp"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/kernels/mma.cuh"
 #include "cuda/kernels/tile_sm80.cuh"
 
 namespace fusium::cuda {
+
+/// PaddedTile::copy() for evenly spaced rows, of which those outside `live` become zeros. kSpares saves registers
+/// between calls, and costs a few percent.
+template <int kThreads, int kPadding, bool kSpares = false, class T, int kRows, int kColumns, int kPitch>
+FUSIUM_DEVICE void copy_rows(PaddedTile<T, kRows, kColumns, kPitch> tile, const T* origin, i64 stride, int columns,
+                             Range live) {
+  constexpr int kVector = 16 / sizeof(T);
+  if (live.begin > 0 || live.end < kRows || columns % kVector != 0) {
+    return tile.template copy<kThreads, kPadding>(
+        origin, columns, [&](int row) { return live.holds(row); }, [&](int row) { return origin + row * stride; });
+  }
+  // Most tiles are whole, and need far fewer instructions.
+  constexpr int kAcross = kColumns / kVector % 8 == 0 || kRows * 4 < kThreads ? 8 : 4;
+  constexpr int kDown = kThreads / kAcross;
+  const u32 thread = kSpares ? fresh_thread_index() : threadIdx.x;
+  const auto row = static_cast<int>(thread / kAcross);
+  const auto column = static_cast<int>(thread % kAcross * kVector);
+  const T* source = origin + static_cast<u32>(row) * stride + column;
+  FUSIUM_UNROLL
+  for (int i = 0; i < kRows; i += kDown, source += kDown * stride) {
+    if (i + kDown > kRows && row + i >= kRows) break;
+    FUSIUM_UNROLL
+    for (int j = 0; j < kColumns; j += kAcross * kVector) {
+      if (j + kAcross * kVector > kColumns && column + j >= kColumns) break;
+      const bool exists = j + kAcross * kVector <= kColumns - kPadding || column + j < columns;
+      copy_async(tile.at(row + i, column + j), source + j, exists ? 16 : 0);
+    }
+  }
+}
 
 /// s += Q K^T, for the rows of `q` from `tile_row` on.
 template <class QTile, int kKeys, int kColumns, int kPitch>

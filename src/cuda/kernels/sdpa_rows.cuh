@@ -1,6 +1,7 @@
-// The first launch of attention's backward pass: a block fills in one TileRows.
+// The first launch of attention's backward pass: a block fills in one TileRows, a row to a thread.
 #pragma once
 
+#include "cuda/kernels/run.cuh"
 #include "cuda/kernels/sdpa_backward_params.hpp"
 #include "cuda/kernels/sdpa_pieces.cuh"
 
@@ -12,49 +13,45 @@ class SdpaRows {
  public:
   using Params = SdpaRowsParams;
   static constexpr int kMaxThreads = Params::kThreads;
-  static constexpr int kMinBlocks = 6;
+  static constexpr int kMinBlocks = 8;
 
   static FUSIUM_DEVICE void run(const Params& p) {
     const SdpaBackwardCommon& c = p.common;
-    const auto head = static_cast<int>(blockIdx.x % c.heads);
-    const auto number = static_cast<int>(blockIdx.x / c.heads);
+    // From the last tile to the first, which leaves in L2 what the next launch starts with.
+    auto number = static_cast<int>(gridDim.x - 1 - blockIdx.x);
+    const int head = c.heads.take(number);
     wait_for_previous_kernel();
     if (blockIdx.x == 0) start_counting(c);
+    for (i64 i = i64{blockIdx.x} * kMaxThreads + threadIdx.x; i < p.zeroed_vectors; i += i64{gridDim.x} * kMaxThreads)
+      reinterpret_cast<float4*>(p.zeroed)[i] = {};
     const auto [batch, written] = c.numbers.at(number);
     if (written.empty()) return;
     const Visibility visibility = c.sequences.at(batch);
     TileRows& tile = c.tiles_of(head)[number];
 
-    // Four threads to a row.
-    const auto row = static_cast<int>(threadIdx.x / 4);
+    const auto row = static_cast<int>(threadIdx.x);
     const int position = written.begin + row;
     const bool live = position < written.end && visibility.rows.holds(position);
     RowKeys own{};
     float lse = infinity();
     float rest = 0;
-    float delta = 0;
+    float d_lse = 0;
     if (live) {
       const Range band = visibility.of(position);
       lse = p.lse.at(batch, head, position);
       if (p.lse_rest.data != nullptr) rest = p.lse_rest.at(batch, head, position);
-      const float product = dot(p, batch, head, position);
-      rest *= kLog2E;
+      if (p.d_lse.data != nullptr) d_lse = p.d_lse.at(batch, head, position);
       own = p.summaries.data != nullptr ? p.summaries.data[p.summaries.strides.at(batch, head, position)].within(band)
                                         : RowKeys{band, ~u64{0}, c.rules.mask.data != nullptr ? ~u64{0} : 0};
-      if (p.d_lse.data != nullptr && lse != -infinity() && threadIdx.x % 4 == 0)
-        delta = -p.d_lse.at(batch, head, position);
-      if (!own.range.empty()) delta += product;
     }
-    delta += __shfl_xor_sync(kWholeWarp, delta, 1);
-    delta += __shfl_xor_sync(kWholeWarp, delta, 2);
+    const float product = dot(p, batch, head, position, written.within(visibility.rows));
     const bool idle = own.range.empty() || lse == -infinity();
-    if (threadIdx.x % 4 == 0) {
-      tile.lse[row] = idle ? infinity() : lse;
-      tile.rest[row] = rest;
-      tile.quick[row] = {idle ? infinity() : fmaf(lse, kLog2E, rest), delta};
-      tile.ranges[row] = idle ? Range{} : own.range;
-      if (c.rules.dropout.threshold != 0) tile.dropout[row] = c.rules.dropout.row(batch, head, position);
-    }
+    tile.lse[row] = idle ? infinity() : lse;
+    tile.rest[row] = rest * kLog2E;
+    tile.offsets[TileRows::place(row)] = idle ? infinity() : fmaf(lse, kLog2E, rest * kLog2E);
+    tile.deltas[TileRows::place(row)] = (own.range.empty() ? 0 : product) - (lse == -infinity() ? 0 : d_lse);
+    tile.ranges[row] = idle ? Range{} : own.range;
+    if (c.rules.dropout.threshold != 0) tile.dropout[row] = c.rules.dropout.row(batch, head, position);
 
     TileKeys keys{{0, Sequences::kUnbounded}, kNoKeys, 0, 0};
     if (!own.range.empty())
@@ -73,16 +70,10 @@ class SdpaRows {
     }
     if (p.dq.data == nullptr || position >= written.end || keys.meets(visibility.keys, c.granule_log2)) return;
     auto* const dq = reinterpret_cast<uint4*>(static_cast<T*>(p.dq.data) + p.dq.strides.at(batch, head, position));
-    for (u32 i = threadIdx.x % 4; i < p.dq.columns * sizeof(T) / 16; i += 4) dq[i] = {};
+    for (u32 i = 0; i < p.dq.columns * sizeof(T) / 16; ++i) dq[i] = {};
   }
 
  private:
-  template <class Element, int kCount>
-  union Elements {
-    u32 words[ceil_div<int>(kCount * sizeof(Element), 4)];
-    Element at[kCount];
-  };
-
   /// Offsets that fall would leave tiles out, which other blocks wait for. Then no piece is handed out at all.
   static FUSIUM_DEVICE void start_counting(const SdpaBackwardCommon& c) {
     const auto falls = [](const Extents& extents, int entry) {
@@ -102,31 +93,45 @@ class SdpaRows {
             warp_or(own.uneven)};
   }
 
-  /// This thread's quarter of dO . O.
-  static FUSIUM_DEVICE float dot(const Params& p, int batch, int head, int position) {
+  /// dO . O, or 0 outside `live`. Eight lanes go along each of their eight rows together.
+  static FUSIUM_DEVICE float dot(const Params& p, int batch, int head, int position, Range live) {
     constexpr int kAtOnce = kVectors ? 16 / sizeof(T) : 1;
-    using Gradients = Elements<T, kAtOnce>;
-    using Outputs = Elements<Out, kAtOnce>;
+    constexpr int kRowsAtOnce = sizeof(Out) > sizeof(T) ? 4 : 8;
     const HeadInput& d_o = p.common.d_o;
-    const T* const gradients = static_cast<const T*>(d_o.data) + d_o.strides.at(batch, head, position);
-    const Out* const outputs = static_cast<const Out*>(p.o.data) + p.o.strides.at(batch, head, position);
-    float sum = 0;
+    const int lane = lane_index() % 8;
+    const int first = position - lane;
+    const T* const gradients = static_cast<const T*>(d_o.data) + d_o.strides.at(batch, head, first);
+    const Out* const outputs = static_cast<const Out*>(p.o.data) + p.o.strides.at(batch, head, first);
+    float sums[8] = {};
+    FUSIUM_UNROLL
+    for (int row = 0; row < 8; row += kRowsAtOnce) {
 #pragma unroll 1
-    for (int first = static_cast<int>(threadIdx.x % 4) * kAtOnce; first < d_o.columns; first += 8 * kAtOnce) {
-      Gradients a[2] = {};
-      Outputs b[2] = {};
-      FUSIUM_UNROLL
-      for (int j = 0; j < 2; ++j) {
-        const int column = first + 4 * kAtOnce * j;
-        const bool exists = column < d_o.columns;
-        load_global<kAtOnce * sizeof(T)>(a[j].words, gradients + column * (kVectors ? 1 : d_o.strides.column), exists);
-        load_global<kAtOnce * sizeof(Out)>(b[j].words, outputs + column * (kVectors ? 1 : p.o.strides.column), exists);
+      for (int column = lane * kAtOnce; column < d_o.columns; column += 8 * kAtOnce) {
+        const T* gradient = gradients + row * d_o.strides.row + column * (kVectors ? 1 : d_o.strides.column);
+        const Out* output = outputs + row * p.o.strides.row + column * (kVectors ? 1 : p.o.strides.column);
+        Packet<T, kAtOnce> a[kRowsAtOnce];
+        Packet<Out, kAtOnce> b[kRowsAtOnce];
+        FUSIUM_UNROLL
+        for (int i = 0; i < kRowsAtOnce; ++i, gradient += d_o.strides.row, output += p.o.strides.row) {
+          a[i] = Packet<T, kAtOnce>::load(gradient, live.holds(first + row + i));
+          b[i] = Packet<Out, kAtOnce>::load(output, live.holds(first + row + i));
+        }
+        FUSIUM_UNROLL
+        for (int i = 0; i < kRowsAtOnce * kAtOnce; ++i)
+          sums[row + i / kAtOnce] += a[i / kAtOnce][i % kAtOnce] * b[i / kAtOnce][i % kAtOnce];
       }
-      FUSIUM_UNROLL
-      for (int i = 0; i < 2 * kAtOnce; ++i)
-        sum = fmaf(widen(a[i / kAtOnce].at[i % kAtOnce]), widen(b[i / kAtOnce].at[i % kAtOnce]), sum);
     }
-    return sum;
+    // Each exchange halves the rows that a lane has, until only its own is left.
+    FUSIUM_UNROLL
+    for (int half = 4; half > 0; half /= 2) {
+      const bool upper = (lane & half) != 0;
+      FUSIUM_UNROLL
+      for (int i = 0; i < half; ++i) {
+        const float received = __shfl_xor_sync(kWholeWarp, upper ? sums[i] : sums[i + half], half);
+        sums[i] = (upper ? sums[i + half] : sums[i]) + received;
+      }
+    }
+    return sums[0];
   }
 };
 
@@ -139,8 +144,8 @@ struct SdpaSinks {
 
   static FUSIUM_DEVICE void run(const Params& p) {
     const SdpaBackwardCommon& c = p.common;
-    const auto head = static_cast<int>(blockIdx.x % c.heads);
-    const auto batch = static_cast<int>(blockIdx.x / c.heads);
+    auto batch = static_cast<int>(blockIdx.x);
+    const int head = c.heads.take(batch);
     wait_for_previous_kernel();
     const Range rows = c.sequences.queries.at(batch);
     const int first = c.sequences.queries.written(batch, c.numbers.batch).begin;
@@ -150,7 +155,8 @@ struct SdpaSinks {
     for (int position = rows.begin + lane_index(); position < rows.end && sink != -infinity(); position += 32) {
       const TileRows& tile = tiles[(position - first) / TileRows::kRows];
       const int row = (position - first) % TileRows::kRows;
-      sum -= tile.quick[row].delta * exp2f((sink - p.lse.at(batch, head, position)) * kLog2E - tile.rest[row]);
+      sum -=
+          tile.deltas[TileRows::place(row)] * exp2f((sink - p.lse.at(batch, head, position)) * kLog2E - tile.rest[row]);
     }
     for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
     if (lane_index() == 0) static_cast<Out*>(p.d_sinks.data)[p.d_sinks.strides.at(batch, head, 0)] = narrow<Out>(sum);

@@ -61,6 +61,24 @@ class SdpaScan {
   static constexpr int kVector = 16 / kBytes;
   static constexpr int kInFlight = 4;
 
+  /// Whether a summary would make the same of all the elements, as of nearly all vectors: they are equal, or none is
+  /// zero or anywhere near the lowest number.
+  static FUSIUM_DEVICE bool are_alike(const u32 (&words)[4]) {
+    constexpr u32 kOnes = kBytes == 2 ? 0x10001 : 1;
+    constexpr u32 kSigns = kOnes << (8 * kBytes - 1);
+    constexpr u32 kLarge = kKind == Kind::f16 ? 0x70007000 : kBytes == 2 ? 0x7e007e00 : 0x7e000000;
+    const u32 first = kBytes == 2 ? __byte_perm(words[0], 0, 0x1010) : words[0];
+    u32 differences = 0;
+    u32 moderate = kSigns;
+    FUSIUM_UNROLL
+    for (const u32 word : words) {
+      differences |= word ^ first;
+      const u32 sizes = word & ~kSigns;
+      moderate &= (sizes + kSigns - kOnes) & ~(sizes + kSigns - kLarge);  // A sum carries into the sign's place.
+    }
+    return differences == 0 || moderate == kSigns;
+  }
+
   static FUSIUM_DEVICE void add_vector(MaskSummary& summary, int key, const u32 (&words)[4], int log2) {
     u32 live = 0;
     u32 plain = 0;
@@ -71,6 +89,11 @@ class SdpaScan {
         live |= top_bits * 0x00204081 >> 28 << 4 * i;
       }
       plain = live;
+    } else if (are_alike(words)) {
+      const float value = element_of<kKind>(words[0], 0);
+      summary.flags |= MaskSummary::flags_of(value, kKind);
+      live = MaskSummary::is_live(value, kKind) ? (1 << kVector) - 1 : 0;
+      plain = MaskSummary::is_plain(value, kKind) ? (1 << kVector) - 1 : 0;
     } else {
       FUSIUM_UNROLL
       for (int i = 0; i < kVector; ++i) {

@@ -1,8 +1,9 @@
 // Attention's forward pass on mma.sync, for any GPU from the A100 on, any strides, and f32.
 //
 // A block takes one piece of work, and with wide heads one slice of V's columns. V's tile loads while Q K^T is
-// computed, and the next K's while the softmax and P V are; the other blocks on the multiprocessor hide what latency is
-// left. For each of its strips a thread holds keys / 2 scores and v_dim / 2 outputs.
+// computed, and the next K's while the softmax and P V are; with two stages, both load a whole step ahead. The other
+// blocks on the multiprocessor hide what latency is left. For each of its strips a thread holds keys / 2 scores and
+// v_dim / 2 outputs.
 #pragma once
 
 #include "cuda/kernels/sdpa_convert.cuh"
@@ -31,8 +32,16 @@ class SdpaSm80 {
     const Work work = Pieces<F>::find(c, index);
     if constexpr (!F.ranged) wait_for_previous_kernel();
     load_q(p, work);
-    load_keys<C.k>(k_tile(), c, p.k, k_columns, work, work.key_begin);
-    if constexpr (kEarlyValues) load_keys<C.v>(v_tile(), c, p.v, v_columns, work, work.key_begin);
+    const T* const k_origin = origin_of(p.k, work, 0);
+    const T* const v_origin = origin_of(p.v, work, first_column);
+    const auto load_k = [&](int stage, int key) {
+      load_keys<C.k>(k_tile(stage), c, p.k, k_origin, k_columns, work, key);
+    };
+    const auto load_v = [&](int stage, int key) {
+      load_keys<C.v>(v_tile(stage), c, p.v, v_origin, v_columns, work, key);
+    };
+    load_k(0, work.key_begin);
+    if constexpr (kEarlyValues) load_v(0, work.key_begin);
 
     const int tile_row = warp_index() * 16 * kStrips;
     const u32 shared = shared_base() + kStripOffset + tile_row / 16 * F.strip_bytes(kKeys);
@@ -45,21 +54,41 @@ class SdpaSm80 {
       seen = hull(seen, strips[i].keys.any);
     }
 
+    HeldQ held;
+    if constexpr (C.holds_q) {
+      wait_for_tile();
+      held.load(tile_row);
+    }
+
     const typename Pieces<F>::Steps steps(c, work);
-    for (int key = work.key_begin, next; key < work.key_end; key = next) {
+    for (int key = work.key_begin, stage = 0, next; key < work.key_end; key = next, stage ^= C.stages - 1) {
       next = steps.next(key + kKeys);
       wait_for_tile();
-      if (!kEarlyValues || key != work.key_begin) load_keys<C.v>(v_tile(), c, p.v, v_columns, work, key);
+      if constexpr (C.stages == 1) {
+        if (!kEarlyValues || key != work.key_begin) load_v(0, key);
+      } else if (next < work.key_end) {
+        load_k(stage ^ 1, next);
+        load_v(stage ^ 1, next);
+      }
+      if (C.stages == 2 && key >= seen.end) continue;
       float s[kStrips][kKeys / 2] = {};
-      if (key < seen.end) add_scores(s, q_tile(), tile_row, k_tile());
+      if (key < seen.end) {
+        if constexpr (C.holds_q) {
+          add_scores(s, held, 0, k_tile(stage));
+        } else {
+          add_scores(s, q_tile(), tile_row, k_tile(stage));
+        }
+      }
 
-      wait_for_tile();
-      if (next < work.key_end) load_keys<C.k>(k_tile(), c, p.k, k_columns, work, next);
+      if constexpr (C.stages == 1) {
+        wait_for_tile();
+        if (next < work.key_end) load_k(0, next);
+      }
       if (key >= seen.end) continue;
       typename Rows::Weights weights[kStrips];
       FUSIUM_UNROLL
       for (int i = 0; i < kStrips; ++i) strips[i].add_tile(s[i], weights[i], o[i], key, next, false);
-      add_outputs(o, weights, v_tile(), v_columns.end - v_columns.begin);
+      add_outputs(o, weights, v_tile(stage), v_columns.end - v_columns.begin);
     }
 
     FUSIUM_UNROLL
@@ -77,7 +106,9 @@ class SdpaSm80 {
   static constexpr int kKOffset = C.k_offset();
   static constexpr int kVOffset = C.v_offset();
   static constexpr int kStripOffset = C.strip_offset();
-  static constexpr bool kEarlyValues = C.vector_loads && !C.v.quantized();  ///< A short piece then waits only once.
+  /// A short piece then waits only once.
+  static constexpr bool kEarlyValues = C.stages == 2 || (C.vector_loads && !C.v.quantized());
+  static constexpr int kStageBytes = C.stage_bytes();
   static_assert(sizeof(T) == 2 || kStrips == 1);
 
   using QTile = PaddedTile<T, C.rows(), C.head_dim, C.pitch(C.head_dim)>;
@@ -87,8 +118,32 @@ class SdpaSm80 {
   using Rows = Strip<T, F, kKeys>;
 
   static FUSIUM_DEVICE QTile q_tile() { return {shared_base()}; }
-  static FUSIUM_DEVICE KTile k_tile() { return {shared_base() + kKOffset}; }
-  static FUSIUM_DEVICE VTile v_tile() { return {shared_base() + kVOffset}; }
+  static FUSIUM_DEVICE KTile k_tile(int stage) { return {shared_base() + kKOffset + stage * kStageBytes}; }
+  static FUSIUM_DEVICE VTile v_tile(int stage) { return {shared_base() + kVOffset + stage * kStageBytes}; }
+
+  /// A warp's rows of Q as operands, in the place of their tile.
+  struct HeldQ {
+    u32 words[kStrips][C.head_dim / 4];
+
+    FUSIUM_DEVICE void load(int tile_row) {
+      FUSIUM_UNROLL
+      for (int i = 0; i < kStrips * C.head_dim; i += 16)
+        q_tile().load_a(words[i / C.head_dim] + i % C.head_dim / 4, tile_row + i / C.head_dim * 16, i % C.head_dim);
+    }
+    FUSIUM_DEVICE void load_a(u32* a, int row, int column) const {
+      FUSIUM_UNROLL
+      for (int i = 0; i < 4; ++i) a[i] = words[row / 16][column / 4 + i];
+    }
+  };
+
+  /// Of the head's first key, or in the first page.
+  static FUSIUM_DEVICE const T* origin_of(const KvTensor& kv, const SdpaWork& work, int column) {
+    const HeadStrides& strides = kv.values.strides;
+    const T* origin = static_cast<const T*>(kv.values.data) + strides.at(F.paged ? 0 : work.batch, work.kv_head, 0) +
+                      column * strides.column;
+    asm("" : "+l"(origin));  // Or it would be computed again for every tile.
+    return origin;
+  }
 
   /// After this the last tile asked for is there, and every warp has done with the one before it.
   static FUSIUM_DEVICE void wait_for_tile() {
@@ -115,10 +170,10 @@ class SdpaSm80 {
 
   template <KvFormat kFormat, int kColumns, int kPitch>
   static FUSIUM_DEVICE void load_keys(PaddedTile<T, kKeys, kColumns, kPitch> tile, const SdpaCommon& c,
-                                      const KvTensor& kv, Range columns, const SdpaWork& work, int key) {
+                                      const KvTensor& kv, const T* head, Range columns, const SdpaWork& work, int key) {
+    constexpr int kPadding = C.sliced ? kColumns : 16;
     const HeadStrides& strides = kv.values.strides;
-    const T* const origin = static_cast<const T*>(kv.values.data) + columns.begin * strides.column +
-                            (F.paged ? strides.at(0, work.kv_head, 0) : strides.at(work.batch, work.kv_head, key));
+    const T* const origin = head + (F.paged ? 0 : static_cast<u32>(key) * strides.row);
     const auto exists = [&](int row) { return key + row < work.key_end; };
     const auto address_of = [&](int row) {
       if constexpr (!F.paged) return origin + row * strides.row;
@@ -139,9 +194,11 @@ class SdpaSm80 {
           shared_at<uint4>(tile.at(place.row(), place.column())) = {words[0], words[1], words[2], words[3]};
         });
       }
+    } else if constexpr (F.paged) {
+      tile.template copy<kMaxThreads, kPadding>(origin, columns.end - columns.begin, exists, address_of);
     } else {
-      tile.template copy<kMaxThreads, C.sliced ? kColumns : 16>(origin, columns.end - columns.begin, exists,
-                                                                address_of);
+      copy_rows<kMaxThreads, kPadding, (kStrips * (kOutputs + kKeys / 2) >= 192)>(
+          tile, origin, strides.row, columns.end - columns.begin, {0, work.key_end - key});
     }
   }
 };

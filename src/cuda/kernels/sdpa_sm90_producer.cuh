@@ -73,6 +73,7 @@ class SdpaProducer {
   }
 
   /// By one thread.
+  template <bool kOnlyToL2 = false>
   FUSIUM_DEVICE void copy_q(const SdpaWork& work) {
     const HeadMap& q = Block::maps(p_).q;
     const int member = work.member;
@@ -80,14 +81,14 @@ class SdpaProducer {
     const int batch = work.batch * q.batch;
     const auto row_of = [&, row = work.row](int consumer) { return c_.schedule.position_of(row + 64 * consumer); };
     constexpr int kPanels = Block::QTile::kPanels;
-    if constexpr (C.q_stages == 1) {  // The buffer comes free only just before it is needed.
+    if constexpr (kOnlyToL2 || C.q_stages == 1) {  // One buffer comes free only just before it is needed.
 #pragma unroll 1
       for (int consumer = 0; consumer < Block::consumers(); ++consumer) {
         for (int i = 0; i < kPanels; ++i) tma_prefetch(q.map, 64 * i, member, row_of(consumer), head, batch);
       }
     }
 #pragma unroll 1
-    for (int consumer = 0; consumer < Block::consumers(); ++consumer) {
+    for (int consumer = 0; !kOnlyToL2 && consumer < Block::consumers(); ++consumer) {
       const auto ring = Block::q_ring(consumer).at(q_position_);
       ring.wait_until_empty();
       ring.full().arrive_expecting(Block::QTile::kBytes);
@@ -99,6 +100,10 @@ class SdpaProducer {
   }
 
   FUSIUM_DEVICE void copy_all_q() {
+    if constexpr (!F.ranged) {
+      Block::work_ready(0).wait(0);
+      copy_q<true>(Block::work_slot(0));
+    }
     wait_for_previous_kernel();
     for (u32 round = 0;; ++round, q_position_.advance()) {
       Block::work_ready(round).wait(round / Block::kWorkSlots % 2);
@@ -134,10 +139,29 @@ class SdpaProducer {
     }
   }
 
+  /// Brings the first tiles into L2 while the previous kernel ends. L2 stays coherent, whatever that still writes.
+  FUSIUM_DEVICE void prefetch_first() const {
+    Block::work_ready(0).wait(0);
+    const Work& work = Block::work_slot(0);
+    const auto prefetch = [&](const HeadMap& source, int panels, int key) {
+      for (int i = 0; i < panels; ++i)
+        tma_prefetch(source.map, 64 * i, key, work.kv_head * source.head, work.batch * source.batch);
+    };
+    if (elect_one()) {
+#pragma unroll 1
+      for (int key = work.key_begin; key < lesser(work.key_end, work.key_begin + 2 * kKeys); key += kKeys) {
+        prefetch(Block::maps(p_).k, Block::KTile::kPanels, key);
+        if constexpr (!C.v_in_k) prefetch(Block::maps(p_).v, Block::VTile::kPanels, key);
+      }
+    }
+    __syncwarp();
+  }
+
   /// A tile's K completes one stage, and its V begins the next.
   FUSIUM_DEVICE void copy_all() {
     // Finding a ranged piece takes about as long as this many keys. Any earlier, the pieces would be dealt less evenly.
     constexpr int kNotice = F.ranged ? 384 : 64;
+    if constexpr (!F.ranged) prefetch_first();
     wait_for_previous_kernel();  // Consumers touch global memory only after a load has arrived.
     for (u32 round = 0;; ++round) {
       Block::work_ready(round).wait(round / Block::kWorkSlots % 2);

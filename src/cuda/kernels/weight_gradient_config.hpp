@@ -80,9 +80,12 @@ struct GradientSm90Config {
   static constexpr int kMaxStages = 8;
   static constexpr int kBarrierBytes = 16 * kMaxStages;
 
-  int panel;    ///< Channels of x in a patch: 32 or 64.
+  int panel;    ///< Channels of x in a patch: 16, 32 or 64.
   int strips;   ///< Each consumer has this many times 64 rows.
   int columns;  ///< In a tile.
+  /// With few columns, the taps along the height shift dy rather than x, and one instruction takes this many of them.
+  /// Otherwise 1.
+  int shifts;
   int planes;
   bool flushes;
   int line_bytes;  ///< With channels first, a box's width: 32, 64 or 128. With channels last, 0.
@@ -105,7 +108,9 @@ struct GradientPanel {
 struct GradientSm90Params {
   TensorMap x;  ///< (channel, width, height, depth, batch), or with the first two swapped.
   TensorMap dy;
-  ConvAxis axes[3];
+  ConvAxis axes[3];  ///< With shifts, boxes go through the lines of x, and the height is pointwise here.
+  ConvAxis shifted;  ///< The real height.
+  Divisor shift_tiles;
   int x_pitch;  ///< Channels from one group to the next.
   int dy_pitch;
   int batch;
@@ -126,7 +131,8 @@ struct GradientSm90Params {
   int plane_bytes;
   int arriving_bytes;  ///< In a stage.
   int dy_offset;
-  int steps;  ///< Each is 32 bytes of the sum.
+  int dy_panel_bytes;  ///< From one panel of columns, or one shift, to the next.
+  int steps;           ///< Each is 32 bytes of the sum.
   int half_step_bytes;
   int channel_bytes;                                ///< With channels first, from one channel of a patch to the next.
   int step_offsets[GradientSm90Config::kMaxSteps];  ///< In a patch.

@@ -2,11 +2,12 @@
 //
 // One warp loads boxes of dy, and the patches of x that they read, which taps share.
 //  - With channels last, wgmma takes both as they lie. The swizzle depends only on the address, so an operand may start
-//    at any pixel of a patch.
+//    at any pixel of a patch. That holds for dy too, whose shifted copies make a narrow product wide.
 //  - With channels first, the sum runs along dy's rows, as TF32 needs. TMA cannot shift those of x by a pixel, so each
 //    thread picks its elements out of the patch.
 //
-// A consumer thread holds strips * columns / 2 sums, twice if they are flushed: at most 192 of its 232 registers.
+// A consumer thread holds strips * shifts * columns / 2 sums, twice if they are flushed: at most 192 of its 232
+// registers.
 #pragma once
 
 #include "cuda/kernels/gradient_target.cuh"
@@ -46,7 +47,7 @@ class WeightGradientSm90 {
   static constexpr int kRowBytes = 2 * C.panel;
   static constexpr int kDyRowBytes = 2 * C.column_panel();
   static constexpr int kStripPanels = 64 / C.panel;
-  static constexpr int kStripSums = C.columns / 2;
+  static constexpr int kStripSums = C.shifts * C.columns / 2;
   static constexpr int kAligned = 16 / sizeof(T);  ///< A channels-first load starts on a multiple of this many pixels.
 
   /// A block's part of the gradient, and of the sum. Blocks that read the same pixels are neighbours.
@@ -55,6 +56,7 @@ class WeightGradientSm90 {
       column = p.column_tiles.take(split) * C.columns;
       FUSIUM_UNROLL
       for (int axis = 2; axis >= 0; --axis) tap[axis] = p.tap_tiles[axis].take(split) * p.tile_taps[axis];
+      last_shift = C.shifts > 1 ? (p.shift_tiles.take(split) + 1) * C.shifts - 1 : 0;
       channel = p.channel_tiles.take(split) * p.tile_channels;
       group = p.groups.take(split);
     }
@@ -62,6 +64,7 @@ class WeightGradientSm90 {
     int split;  ///< It takes every splits-th box from this one, so that all blocks move through memory together.
     int column;
     int tap[3];
+    int last_shift;  ///< The tap that reads the first lines of dy.
     int channel;
     int group;
   };
@@ -97,7 +100,8 @@ class WeightGradientSm90 {
         FUSIUM_UNROLL
         for (int column = 0; column < C.columns; column += C.column_panel()) {
           load(start + p.dy_offset + column * p.steps * 32, ring.full(), p.dy,
-               work.group * p.dy_pitch + work.column + column, first, image);
+               work.group * p.dy_pitch + work.column + column,
+               {first[0], C.shifts > 1 ? first[1] - p.shifted.source(0, work.last_shift) : first[1], first[2]}, image);
         }
       }
     }
@@ -111,7 +115,7 @@ class WeightGradientSm90 {
         : p_(p), panels_(panels) {}
 
     FUSIUM_DEVICE void multiply(u32 x, u32 dy, int step, float* sums) const {
-      const u32 dy_start = dy % 0x40000 / 16 + (p_.steps * kDyRowBytes << 16);
+      const u32 dy_start = dy % 0x40000 / 16 + (p_.dy_panel_bytes << 12);
       const u64 x_high = descriptor_high<kRowBytes>(p_.half_step_bytes);
       begin_products();
       FUSIUM_UNROLL
@@ -121,9 +125,9 @@ class WeightGradientSm90 {
         FUSIUM_UNROLL
         for (int strip = 0; strip < C.strips; ++strip) {
           const u32 first = panels_[strip * kStripPanels].offset;
-          const u32 last = panels_[(strip + 1) * kStripPanels - 1].offset;
-          const u64 a = x_high | (x_start + (first / 16 + ((last - first) << 12)));
-          Wgmma<T, C.columns>::template run<Major::mn, Major::mn>(sums + strip * kStripSums, a, b, true);
+          const u32 second = panels_[strip * kStripPanels + lesser(kStripPanels - 1, 1)].offset;
+          const u64 a = x_high | (x_start + (first / 16 + ((second - first) << 12)));
+          Wgmma<T, C.shifts * C.columns>::template run<Major::mn, Major::mn>(sums + strip * kStripSums, a, b, true);
         }
       }
       commit_products();
@@ -227,9 +231,14 @@ class WeightGradientSm90 {
         exists &= tap[axis] < p.axes[axis].taps;
       }
       if (!exists) continue;
-      store_gradient<Out, C.columns>(p.target, work.split, work.group, tap,
-                                     work.channel + panel.channel + row % C.panel, work.column,
-                                     (C.flushes ? totals : sums) + strip * kStripSums);
+      FUSIUM_UNROLL
+      for (int shift = 0; shift < C.shifts; ++shift) {
+        if (C.shifts > 1) tap[1] = work.last_shift - shift;
+        if (tap[1] >= p.shifted.taps) continue;
+        store_gradient<Out, C.columns>(p.target, work.split, work.group, tap,
+                                       work.channel + panel.channel + row % C.panel, work.column,
+                                       (C.flushes ? totals : sums) + strip * kStripSums + shift * C.columns / 2);
+      }
     }
   }
 };

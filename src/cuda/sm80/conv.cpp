@@ -69,7 +69,10 @@ Program plan_sum(const ConvProblem& p, const GpuInfo& gpu) {
 Refusal check(const ConvProblem& problem) { return check_common(problem); }
 
 Program plan(const ConvProblem& p, const GpuInfo& gpu) {
-  if (is_depthwise(p)) return plan_depthwise(p, gpu);
+  if (is_depthwise(p)) {
+    std::optional<Program> banded = plan_banded(p, gpu);
+    return banded ? std::move(*banded) : plan_depthwise(p, gpu);
+  }
   if (!should_trade_operands(p)) return plan_sum(p, gpu);
   return plan_traded(p, [&](const ConvProblem& traded) { return plan_sum(traded, gpu); });
 }

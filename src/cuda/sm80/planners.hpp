@@ -3,6 +3,7 @@
 
 #include "cuda/gpu_info.hpp"
 #include "cuda/program.hpp"
+#include "cuda/sdpa_backward_planning.hpp"
 
 namespace fusium::cuda::sm80 {
 
@@ -11,10 +12,14 @@ Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const SdpaBackwardProblem& problem);
 Program plan(const SdpaBackwardProblem& problem, const GpuInfo& gpu);
+/// Appends the launches for a mask's gradient, which take any problem.
+void add_mask_gradient(const BackwardFrame& frame, const GpuInfo& gpu, Program& program);
 
 Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);
 Program plan_depthwise(const ConvProblem& problem, const GpuInfo& gpu);
+/// Depthwise on the tensor cores, if that is possible and quicker.
+std::optional<Program> plan_banded(const ConvProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const WeightGradientProblem& problem);
 Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu);

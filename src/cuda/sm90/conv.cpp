@@ -5,6 +5,7 @@
 #include "cuda/conv_rewrites.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/conv_tiling.hpp"
+#include "cuda/sm90/mirror_shape.hpp"
 #include "cuda/sm90/planners.hpp"
 
 namespace fusium::cuda::sm90 {
@@ -20,28 +21,29 @@ struct InputChoice {
 };
 
 /// A channels-first input is read across or transposed by the kernel, or copied if that is quicker or TMA cannot reach
-/// it.
-InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu) {
+/// it. The tiling's cycles include the copy.
+InputChoice choose_input(const ConvProblem& p, const ConvForm& form, const GpuInfo& gpu, double limit) {
   const bool ordinary = has_ordinary_strides(p.x);
-  const InputChoice plain{.in_place = ordinary && input_fits(p, form),
-                          .tiling = choose_tiling(p, form, Reading::channels_last, gpu)};
-  const bool unfolded = form.channels == form.merged * p.in_channels();
-  if (plain.in_place || !ordinary || !unfolded || p.x.shape[kWidth] == 1 ||
-      !runs_aligned(p.x, kWidth, TensorMapShape::kAlignment))
-    return plain;
+  if (ordinary && input_fits(p, form)) return {true, choose_tiling(p, form, Reading::channels_last, gpu, limit)};
 
-  const double copy =
-      kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle;
-  ConvTiling fused = choose_tiling(p, form, Reading::transposed, gpu);
-  // Elements of f32 are picked again for each tap, which only long products hide.
-  if (p.dtype() == DType::f32 ? form.taps() == 1 || form.columns >= 128 * form.axes[2].stride
-                              : std::ranges::all_of(form.axes, &ConvAxis::pointwise)) {
-    const ConvTiling across = choose_tiling(p, form, Reading::across, gpu);
-    if (across.consumers > 0 && (fused.consumers == 0 || across.cycles < fused.cycles)) fused = across;
+  InputChoice best{.in_place = false, .tiling = {.cycles = limit}};
+  const auto consider = [&](Reading reading, double copy) {
+    const ConvTiling tiling = choose_tiling(p, form, reading, gpu, best.tiling.cycles - copy);
+    if (tiling.consumers == 0) return;
+    best = {.in_place = reading != Reading::channels_last, .tiling = tiling};
+    best.tiling.cycles += copy;
+  };
+  const bool unfolded = form.channels == form.merged * p.in_channels();
+  if (ordinary && unfolded && p.x.shape[kWidth] > 1 && runs_aligned(p.x, kWidth, TensorMapShape::kAlignment)) {
+    // Elements of f32 are picked again for each tap, which only long products hide.
+    if (p.dtype() == DType::f32 ? form.taps() == 1 || form.columns >= 128 * form.axes[2].stride
+                                : std::ranges::all_of(form.axes, &ConvAxis::pointwise))
+      consider(Reading::across, 0);
+    consider(Reading::transposed, 0);
   }
-  return fused.consumers > 0 && fused.cycles < plain.tiling.cycles + copy
-             ? InputChoice{.in_place = true, .tiling = fused}
-             : plain;
+  consider(Reading::channels_last,
+           kLaunchCycles + 2.0 * static_cast<double>(p.x.elements() * size_of(p.dtype())) / kMemoryBytesPerCycle);
+  return best;
 }
 
 ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const ConvTiling& t, const GpuInfo& gpu) {
@@ -65,8 +67,8 @@ ConvSchedule make_schedule(const ConvProblem& p, const ConvForm& form, const Con
 
 PatchLayout make_patch_layout(const ConvProblem& p, const ConvForm& form, const ConvTiling& t) {
   PatchLayout layout{};
-  layout.count = form.taps() / t.config.patch_taps *
-                 ceil_div(form.channels, t.config.chunk_bytes / static_cast<int>(size_of(p.dtype())));
+  layout.chunks = ceil_div(form.channels, t.config.chunk_bytes / static_cast<int>(size_of(p.dtype())));
+  layout.count = form.taps() / t.config.patch_taps * layout.chunks;
   layout.skew = t.skew;
   layout.pieces = t.pieces;
   layout.piece_step = t.extent[3] * (t.has_halo(2) ? 1 : form.axes[2].stride);
@@ -113,7 +115,7 @@ TensorMapShape weight_map(const TensorDesc& w, const ConvSm90Config& c) {
   const auto side = [&](int d, int box) {
     return TensorMapShape::Axis{.size = w.shape[d], .stride = w.strides[d], .box = box};
   };
-  const auto channels = side(4, c.chunk_bytes / static_cast<int>(size_of(w.dtype)));
+  const auto channels = side(4, c.chunk_bytes / static_cast<int>(size_of(w.dtype)) / (c.weight_across ? c.cluster : 1));
   const auto columns = side(2, c.weight_across ? 64 : c.columns / c.cluster);
   return {
       w.dtype,
@@ -138,12 +140,10 @@ TensorMapShape slab_map(const TensorDesc& tensor, const ConvTiling& t) {
           swizzle};
 }
 
-Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
+Program plan_product(const ConvProblem& p, const InputChoice& choice, const GpuInfo& gpu) {
   const ConvForm form = make_form(p);
-  auto [in_place, t] = choose_input(p, form, gpu);
-  ConvSm90Config& c = t.config;
-  c.weight_across =
-      size_of(p.dtype()) == 2 && !c.gathers && c.columns % (64 * c.cluster) == 0 && FormWeight::lies_across(p, form);
+  const auto& [in_place, t] = choice;
+  const ConvSm90Config& c = t.config;
   Program program;
   const FormWeight weight(p, form, program, c.weight_across);
   const FormInput input(p, form, in_place, program);
@@ -152,12 +152,17 @@ Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
   params.schedule = make_schedule(p, form, t, gpu);
   params.patch = make_patch_layout(p, form, t);
   params.group_pitch = input.group_pitch;
+  params.early_patches = lesser(params.patch.chunks, 4);
+  params.early_weights = c.weight_across || form.taps() > 1 ? 0 : lesser(params.patch.chunks, 8);
+  params.teams = t.teams;
   params.patch_stages = t.patch_stages;
   params.raw_stages = t.raw_stages;
   params.weight_stages = t.weight_stages;
   params.slabs = t.slabs;
+  if (is_mirror(t.slab)) params.mirror = MirrorShape(p.y).layout_of(t.box, lesser(c.columns, form.group_out())).first;
+  params.mirror.by_consumers = t.consumers_move;
   params.slabs.offset = (t.patch_stages + t.raw_stages) * t.patch_stride;
-  params.weight_offset = params.slabs.offset + t.slabs.count * t.slabs.stride;
+  params.weight_offset = params.slabs.offset + t.teams * t.slabs.count * t.slabs.stride;
   params.barrier_offset = params.weight_offset + t.weight_stages * c.stage_bytes();
 
   const PostStep* staged = is_slab(t.slab) ? staged_step(p) : nullptr;
@@ -184,7 +189,7 @@ Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
   program.add(
       std::move(kernel),
       {.blocks = lesser(params.schedule.count, gpu.multiprocessors / c.cluster) * c.cluster,
-       .threads = 128 * t.consumers + 32 * c.producer_warps(),
+       .threads = 128 * t.teams * t.consumers + 32 * c.producer_warps(),
        .shared_bytes = params.barrier_offset + ConvSm90Config::kBarrierBytes,
        .cluster = c.cluster},
       [params, input, weight, x_shape = input_map(input.desc, form, t), weight_shape = weight_map(weight.desc, c),
@@ -205,23 +210,21 @@ Program plan_product(const ConvProblem& p, const GpuInfo& gpu) {
 
 /// Splits the sum if that saves more than the kernel that adds the parts takes.
 Program plan_sum(const ConvProblem& p, const GpuInfo& gpu) {
-  const auto cycles_of = [&](const ConvProblem& problem) {
-    return choose_input(problem, make_form(problem), gpu).tiling.cycles;
-  };
-  const int most = most_splits(p, gpu.multiprocessors);
-  int best = 1;
-  double shortest = most > 1 ? cycles_of(p) : 0;
-  for (int splits = 2; splits <= most && shortest > kLaunchCycles; splits *= 2) {
+  constexpr double kJoinCycles = 2200;
+  InputChoice best = choose_input(p, make_form(p), gpu, kNoLimit);
+  int best_splits = 1;
+  for (int splits = 2; splits <= most_splits(p, gpu.multiprocessors); splits *= 2) {
     const ConvProblem parts = split_problem(p, splits);
-    if (const double cycles = cycles_of(parts) + kLaunchCycles +
-                              3 * static_cast<double>(parts.y.bytes()) / kMemoryBytesPerCycle + 100 * splits;
-        cycles < shortest) {
-      shortest = cycles;
-      best = splits;
-    }
+    const double joining =
+        kJoinCycles + 1.2 * static_cast<double>(parts.y.bytes()) / kMemoryBytesPerCycle + 60 * splits;
+    const InputChoice choice = choose_input(parts, make_form(parts), gpu, best.tiling.cycles - joining);
+    if (choice.tiling.consumers == 0) continue;
+    best = choice;
+    best.tiling.cycles += joining;
+    best_splits = splits;
   }
-  if (best == 1) return plan_product(p, gpu);
-  return plan_split(p, best, [&](const ConvProblem& parts) { return plan_product(parts, gpu); });
+  if (best_splits == 1) return plan_product(p, best, gpu);
+  return plan_split(p, best_splits, [&](const ConvProblem& parts) { return plan_product(parts, best, gpu); });
 }
 
 }  // namespace

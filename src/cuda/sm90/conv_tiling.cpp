@@ -2,88 +2,84 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
-#include <numeric>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "cuda/sides.hpp"
+#include "cuda/sm90/conv_setting.hpp"
 
 namespace fusium::cuda::sm90 {
 namespace {
 
 constexpr int kMaxBox = 256;  // TMA's limit on each side.
 
-/// A few sizes worth trying along one axis, at most `most`: each cuts `length` as evenly as it can into multiples of
-/// `unit`.
-class Sides {
+/// The few boxes that are worth a full estimate.
+class Shortlist {
  public:
-  Sides(int length, int most, int unit, int tries) {
-    for (int side = lesser(most, round_up(length, unit)) / unit * unit; side >= unit && count_ < tries;) {
-      const int even = round_up(ceil_div(length, ceil_div(length, side)), unit);
-      sides_[count_++] = even;
-      side = static_cast<int>(std::bit_floor(static_cast<u32>(even - 1)));
+  using Box = std::array<int, 4>;
+
+  void offer(const Box& box, const std::array<double, 2>& ranks) {
+    for (std::size_t i = 0; i < ranks.size(); ++i) {
+      const auto worst = std::ranges::max_element(std::span(entries_).subspan(i * kEach, kEach), {}, &Entry::rank);
+      if (ranks[i] < worst->rank) *worst = {box, ranks[i]};
     }
   }
 
-  [[nodiscard]] const int* begin() const { return sides_.data(); }
-  [[nodiscard]] const int* end() const { return sides_.data() + count_; }
+  template <class Body>
+  void for_each(Body body) const {
+    for (const Entry& entry : entries_) {
+      if (entry.box[0] > 0 && &*std::ranges::find(entries_, entry.box, &Entry::box) == &entry) body(entry.box);
+    }
+  }
 
  private:
-  std::array<int, 8> sides_{};
-  int count_ = 0;
+  static constexpr std::size_t kEach = 2;  // By each rank.
+  struct Entry {
+    Box box{};
+    double rank = kNoLimit;
+  };
+  std::array<Entry, 2 * kEach> entries_{};
 };
 
-class Search {
+class Search : ConvSetting {
  public:
-  Search(const ConvProblem& p, const ConvForm& form, Reading reading, const GpuInfo& gpu)
-      : form_(form),
-        gpu_(gpu),
-        transposes_(reading == Reading::transposed),
-        across_(reading == Reading::across && size_of(p.dtype()) == 2),
-        picks_(reading == Reading::across && !across_),
-        lines_(transposes_ || picks_),
-        math_(math_of(p)),
-        flush_steps_(steps_between_flushes(p, form)),
-        element_bytes_(static_cast<int>(size_of(p.dtype()))),
-        output_bytes_(static_cast<int>(size_of(p.y.dtype))),
-        width_is_contiguous_(p.y.strides[ConvProblem::kWidth] == 1),
-        slab_(form.phases[0].value * form.phases[1].value * form.phases[2].value == 1 ? slab_kind(p.y)
-                                                                                      : Access::elements),
-        has_operand_(std::ranges::any_of(
-            p.post, [](const PostStep& step) { return is_binary(step.kind) && !is_per_channel(step.other); })),
-        memory_cycles_(static_cast<double>((p.x.elements() + p.weight.elements()) * element_bytes_) /
-                       kMemoryBytesPerCycle) {}
+  using ConvSetting::ConvSetting;
 
-  /// Four kinds of tile: the two largest that registers allow, a small one, and one narrow enough that a few rows
-  /// occupy every multiprocessor. They depend on the channels alone, so the size of the input chooses among just four
-  /// kernels.
-  ConvTiling run() {
-    const int most = flush_steps_ > 0 ? 128 : 256;
-    const auto even = [&](int limit) {
-      const int columns = ceil_div(form_.columns, ceil_div(form_.columns, limit));
-      return round_up(columns, columns > 96 ? 64 : columns > 16 ? 32 : 16);
-    };
-    const int cluster = i64{form_.channels} * form_.taps() * element_bytes_ > 512 ? 2 : 1;
-    for (const int columns : {even(most), even(most / 2)}) {
-      if (columns < even(most) && most == 256 && form_.taps() == 1 && form_.columns >= 2048) {
-        try_kind(64, 1,
-                 cluster);  // A wide product has no use for a taller tile, but may have for one between the small two.
-        break;
+  /// The kinds of tile depend on the channels alone, so the size of the input chooses among a handful of kernels. They
+  /// are the widths that cut the columns evenly, as tall as registers allow and as low as can be, and one so narrow
+  /// that a few rows occupy every multiprocessor.
+  ConvTiling run(double limit) {
+    best_.cycles = limit;
+    const int most = flush_steps > 0 ? 128 : 256;
+    int tried = 0;
+    for (const int widest : {256, 192, 128, 96, 64}) {
+      const int columns = even_width(widest);
+      if (columns > most || std::exchange(tried, columns) == columns) continue;
+      if (const int strips = lesser(most / columns, 4); strips > 1 && (columns >= 128 || columns >= form.columns)) {
+        try_kind(columns, strips);
+        if (strips == 4) try_kind(columns, 2);
       }
-      if (columns < even(most) && even(most) == 256 && form_.columns % 192 == 0) {
-        try_kind(192, 1, cluster);  // It fills the last wave differently, which gains more than a taller tile.
-        break;
-      }
-      try_kind(columns, lesser(most / columns, 4), columns >= 128 ? cluster : 1);
-      if (even(most) == even(most / 2) && columns <= 64) {
-        try_kind(columns, 2, 1);
-        break;
-      }
+      try_kind(columns, 1);
     }
-    try_kind(even(128), 1, 1);
-    const int narrow = round_up(ceil_div(form_.columns * form_.groups, gpu_.multiprocessors), 16);
-    if (greater(narrow, 32) < even(128)) try_kind(greater(narrow, 32), 1, 1);
+    const int narrow = greater(round_up(ceil_div(form.columns * form.groups, gpu.multiprocessors), 16), 32);
+    if ((narrow < tried || (narrow < 128 && narrow % 32 != 0)) && !weight_across) try_kind(narrow, 1);
     return best_;
   }
 
  private:
+  /// A weight that lies across comes in panels of 64 columns, or would be packed on every run.
+  [[nodiscard]] int even_width(int widest) const {
+    const int columns = ceil_div(form.columns, ceil_div(form.columns, widest));
+    return round_up(columns, columns > 160 || weight_across ? 64 : columns > 16 ? 32 : 16);
+  }
+
+  void try_kind(int columns, int strips) {
+    if (least(columns, strips) >= best_.cycles) return;
+    try_kind(columns, strips, 1);
+    if (columns >= 128 && steps > 16 && (strips * columns >= 192 || form.taps() == 1)) try_kind(columns, strips, 2);
+  }
+
   void try_kind(int columns, int strips, int cluster) {
     ConvTiling t;
     t.config = {.columns = columns,
@@ -92,99 +88,130 @@ class Search {
                 .patch_taps = 0,
                 .stage_taps = 0,
                 .gathers = false,
-                .transposes = transposes_,
-                .x_across = across_ || picks_,
+                .transposes = transposes,
+                .x_across = across || picks,
                 .weight_across = false,
-                .math = math_,
+                .math = math,
                 .flush_stages = 0,
                 .cluster = cluster};
-    const i64 channel_bytes = i64{form_.channels} * element_bytes_;
-    for (t.halo_axes = lines_ ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
-      if (t.halo_axes > (lines_ ? 1 : 0) && form_.axes[3 - t.halo_axes].taps == 1) continue;
+    const i64 channel_bytes = i64{form.channels} * element_bytes;
+    for (t.halo_axes = lines ? 1 : 0; t.halo_axes <= 3; ++t.halo_axes) {
+      if (t.halo_axes > (lines ? 1 : 0) && form.axes[3 - t.halo_axes].taps == 1) continue;
       for (const int chunk : {128, 64, 32}) {
         // A narrower chunk is for channels that would leave a wider one part empty, or for a patch that is too large.
         const bool less_padding = chunk == 128 || round_up(channel_bytes, chunk) < round_up(channel_bytes, 2 * chunk);
-        if (transposes_
+        if (transposes
                 ? chunk != 64
                 : (chunk > 32 && channel_bytes <= chunk / 2) || (!less_padding && (chunk == 32 || t.halo_axes == 0)))
           continue;
         t.config.chunk_bytes = chunk;
-        if (!choose_stage(t)) continue;
-        for (t.consumers = 2; t.consumers >= (strips == 1 && cluster == 1 ? 1 : 2); --t.consumers) try_boxes(t);
+        if (choose_stage(t)) try_consumers(t);
       }
     }
+  }
+
+  void try_consumers(ConvTiling& t) {
+    const ConvSm90Config& c = t.config;
+    const auto try_with = [&](int consumers, int teams) {
+      t.consumers = consumers;
+      t.teams = teams;
+      boxes_for(t).for_each([&](const Shortlist::Box& box) { try_box(t, box); });
+    };
+    try_with(2, 1);
+    // A consumer alone cannot hide the gathering of its fragments, nor the loads of a smaller tile.
+    if (!c.gathers && c.strips == 2 && c.columns == 128 && is_slab(staging)) try_with(1, 2);
+    if (c.strips == 1 && c.cluster == 1) try_with(1, 1);
   }
 
   /// A stage of weights holds as many of a patch's taps as divide them and keep it small.
   bool choose_stage(ConvTiling& t) const {
     ConvSm90Config& c = t.config;
     c.patch_taps = 1;
-    c.gathers = lines_ || planes_of(math_) > 1;
+    c.gathers = lines || planes_of(math) > 1;
     for (int axis = 0; axis < 3; ++axis) {
-      if (t.has_halo(axis)) c.patch_taps *= form_.axes[axis].taps;
+      if (t.has_halo(axis)) c.patch_taps *= form.axes[axis].taps;
     }
     if (c.patch_taps > ConvSm90Config::kMaxPatchTaps) return false;
     c.gathers = c.gathers || c.patch_taps > 1;
+    c.weight_across = weight_across && !c.gathers && c.columns % 64 == 0;
     c.stage_taps = lesser(c.patch_taps, 384 / c.chunk_bytes);
     while (c.stage_taps > 1 && (c.patch_taps % c.stage_taps != 0 || c.stage_bytes() > 24 << 10)) --c.stage_taps;
-    c.flush_stages = ceil_div(flush_steps_, c.stage_taps * c.chunk_bytes / 32);
+    c.flush_stages = ceil_div(flush_steps, c.stage_taps * c.chunk_bytes / 32);
     return true;
   }
 
-  void try_boxes(ConvTiling& t) {
-    const auto& [depth, height, width] = form_.axes;
+  /// Kinds of tile with as many rows share a list.
+  const Shortlist& boxes_for(ConvTiling& t) {
     const int rows = 64 * t.config.strips * t.consumers;
-    const bool line = form_.batch == 1 && depth.out == 1 && height.out == 1;
-    int unit = lines_ ? 16 / element_bytes_ : width_is_contiguous_ && width.out % 2 == 0 ? 2 : 1;
-    if (slab_ == Access::slab_channels_first) unit = greater(unit, 16 / output_bytes_);
+    std::optional<Shortlist>& list = shortlists_[t.halo_axes][std::bit_width(static_cast<u32>(rows / 128))];
+    if (list) return *list;
+    Shortlist& boxes = list.emplace();
+    for_each_box(rows, [&](const Shortlist::Box& box) {
+      t.box = box;
+      if (shape_patch(t)) boxes.offer(box, ranks(t, rows));
+    });
+    return boxes;
+  }
+
+  template <class Body>
+  void for_each_box(int rows, Body body) const {
+    const auto& [depth, height, width] = form.axes;
+    const bool line = form.batch == 1 && depth.out == 1 && height.out == 1;
+    int unit = lines ? 16 / element_bytes : width_is_contiguous && width.out % 2 == 0 ? 2 : 1;
+    if (staging == Access::slab_channels_first) unit = greater(unit, 16 / output_bytes);
     if (width.out > rows && rows > 64 && height.out == 1) unit = 64;  // Long lines are moved in equal pieces.
-    if (across_) {
-      try_box(t, {1, 1, 1, rows});
-      if (height.out > 1) try_box(t, {1, 1, rows / 64, 64});
+    if (across) {
+      body({1, 1, 1, rows});
+      if (height.out > 1) body({1, 1, rows / 64, 64});
       return;
     }
-    for (const int w : Sides(width.out, rows, unit, line ? 3 : 7)) {
+    for (const int w : Sides(width.out, rows, unit, line ? 2 : 7)) {
       for (const int h : Sides(height.out, rows / w, 1, 5)) {
-        for (const int d : Sides(depth.out, rows / w / h, 1, 3)) {
-          const int n = ceil_div(form_.batch, ceil_div(form_.batch, lesser(rows / w / h / d, kMaxBox)));
-          try_box(t, {n, d, h, w});
-        }
+        for (const int d : Sides(depth.out, rows / w / h, 1, 3))
+          body({ceil_div(form.batch, ceil_div(form.batch, lesser(rows / w / h / d, kMaxBox))), d, h, w});
       }
     }
   }
 
   void try_box(ConvTiling& t, const std::array<int, 4>& box) {
     t.box = box;
-    if (!shape_patch(t) || !choose_slabs(t)) return;
+    if (!shape_patch(t)) return;
+    t.consumers_move = false;
+    if (choose_slabs(t)) keep_if_best(t);
+    for (const bool consumers_move : {false, true}) {
+      t.consumers_move = consumers_move;
+      if (is_mirror(staging) && choose_mirror(t)) keep_if_best(t);
+    }
+  }
+
+  void keep_if_best(ConvTiling& t) {
     t.cycles = estimate(t);
-    if (best_.consumers == 0 || t.cycles < best_.cycles) best_ = t;
+    if (t.cycles < best_.cycles) best_ = t;
   }
 
   bool shape_patch(ConvTiling& t) const {
     t.extent[0] = t.box[0];
     t.pieces = 1;
     for (int axis = 0; axis < 3; ++axis) {
-      const ConvAxis& a = form_.axes[axis];
+      const ConvAxis& a = form.axes[axis];
       if (t.has_halo(axis) && i64{t.box[1 + axis]} * a.stride > 1 << 14) return false;
       t.extent[1 + axis] = t.has_halo(axis) ? a.span(t.box[1 + axis]) : t.box[1 + axis];
       if (axis < 2 && t.extent[1 + axis] > kMaxBox / (t.has_halo(axis) ? 1 : a.stride)) return false;
     }
 
     int& width = t.extent[3];
-    const int vector = 16 / element_bytes_;
-    t.skew = lines_ ? (-form_.axes[2].before % vector + vector) % vector : 0;
-    width = lines_ ? round_up(t.skew + width, vector) : width;
-    const int limit = across_  ? 64
-                      : lines_ ? kMaxBox - 8
-                               : kMaxBox / (t.has_halo(2) ? 1 : form_.axes[2].stride) / 8 * 8;
+    const int vector = 16 / element_bytes;
+    t.skew = lines ? (-form.axes[2].before % vector + vector) % vector : 0;
+    width = lines ? round_up(t.skew + width, vector) : width;
+    const int limit = across ? 64 : lines ? kMaxBox - 8 : kMaxBox / (t.has_halo(2) ? 1 : form.axes[2].stride) / 8 * 8;
     if (width > limit) {
       if (t.extent[0] * t.extent[1] * t.extent[2] > 1) return false;
       t.pieces = ceil_div(width, limit);
       width = round_up(ceil_div(width, t.pieces), 8);
     }
-    if (transposes_ && element_bytes_ == 2 && width % 32 == 0) width += 8;  // Or channels would share banks.
-    if (picks_) {
-      if (t.pieces > 1 && form_.axes[2].taps > 1) return false;
+    if (transposes && element_bytes == 2 && width % 32 == 0) width += 8;  // Or channels would share banks.
+    if (picks) {
+      if (t.pieces > 1 && form.axes[2].taps > 1) return false;
       width = round_up(width + 8, 16) - 8;  // Eight pixels of four channels then lie in different banks.
     }
     return t.patch_rows() < 1 << 14;
@@ -193,19 +220,19 @@ class Search {
   /// Takes as much for slabs as the other buffers can spare, or none.
   bool choose_slabs(ConvTiling& t) const {
     const ConvSm90Config& c = t.config;
-    const bool first = slab_ == Access::slab_channels_first;
+    const bool first = staging == Access::slab_channels_first;
     const int rows = 64 * c.strips * t.consumers;
-    const int steps = form_.taps() * ceil_div(form_.channels, 32 / element_bytes_);
-    t.slab = slab_;
-    for (t.slab_columns = (first && rows > 128 ? 64 : 128) / output_bytes_; is_slab(slab_) && t.slab_columns >= 16;
+    t.slab = staging;
+    for (t.slab_columns = (first && rows > 128 ? 64 : 128) / output_bytes; is_slab(staging) && t.slab_columns >= 16;
          t.slab_columns /= 2) {
-      if (c.columns % t.slab_columns != 0 || (form_.groups > 1 && form_.group_out() % t.slab_columns != 0) ||
+      if (c.columns % t.slab_columns != 0 || (form.groups > 1 && form.group_out() % t.slab_columns != 0) ||
           !shape_slab(t, rows))
         continue;
       const int in_tile = c.columns / t.slab_columns;
       // A short sum needs little of the other buffers, and leaves the outputs little time to drain.
-      const int wanted = std::clamp(steps <= 16 ? 128 : 64 * 1024 / t.slabs.stride, 1,
-                                    lesser(steps <= 16 ? 2 * in_tile : in_tile, ConvSm90Config::kMaxStages));
+      const int wanted =
+          std::clamp(steps <= 16 ? 128 : 64 * 1024 / t.teams / t.slabs.stride, 1,
+                     lesser(steps <= 16 ? 2 * in_tile / t.teams : in_tile, (ConvSm90Config::kMaxStages - 1) / t.teams));
       for (t.slabs.count = wanted; t.slabs.count >= lesser(in_tile, 2); --t.slabs.count) {
         if (choose_buffers(t) && (t.slabs.count <= 2 || steps <= 16 || t.weight_stages >= 3)) return true;
       }
@@ -215,12 +242,23 @@ class Search {
     return choose_buffers(t);
   }
 
+  bool choose_mirror(ConvTiling& t) const {
+    const auto [layout, bytes] = mirror.layout_of(t.box, lesser(t.config.columns, form.group_out()));
+    t.slab = staging;
+    t.runs = layout.run_count;
+    t.slabs.stride = round_up(bytes, kTileAlignment);
+    for (t.slabs.count = steps <= 16 && !t.consumers_move ? 2 : 1; t.slabs.count > 0; --t.slabs.count) {
+      if (choose_buffers(t)) return true;
+    }
+    return false;
+  }
+
   bool shape_slab(ConvTiling& t, int rows) const {
     const int width = t.box[3];
-    const int column_bytes = t.slab_columns * output_bytes_;
+    const int column_bytes = t.slab_columns * output_bytes;
     SlabLayout& s = t.slabs;
     s.bytes = t.box[0] * t.box[1] * t.box[2] * width * column_bytes;
-    if (slab_ == Access::slab_channels_last) {
+    if (staging == Access::slab_channels_last) {
       if (width > kMaxBox && width % 16 != 0) return false;
       s.piece_width = width > kMaxBox ? width / 2 : width;
       s.piece_stride = s.piece_width.value * column_bytes;
@@ -228,8 +266,8 @@ class Search {
       return true;
     }
     // Rows past the box are written too, so each piece has room for their lines.
-    s.piece_width = width * output_bytes_ % kPanelBytes == 0 ? kPanelBytes / output_bytes_ : width;
-    const int run_bytes = s.piece_width.value * output_bytes_;
+    s.piece_width = width * output_bytes % kPanelBytes == 0 ? kPanelBytes / output_bytes : width;
+    const int run_bytes = s.piece_width.value * output_bytes;
     s.swizzle_mask = run_bytes == 32 || run_bytes == 64 || run_bytes == 128 ? run_bytes - 16 : 0;
     s.piece_stride = round_up(ceil_div(rows, width) * s.piece_width.value * column_bytes, kTileAlignment);
     s.stride = width / s.piece_width.value * s.piece_stride;
@@ -240,82 +278,21 @@ class Search {
     const ConvSm90Config& c = t.config;
     t.patch_stride =
         round_up(greater(t.patch_rows(), c.gathers ? 0 : 64 * c.strips * t.consumers) * c.chunk_bytes, kTileAlignment);
-    const int room = gpu_.shared_bytes - ConvSm90Config::kBarrierBytes - t.slabs.count * t.slabs.stride -
-                     (transposes_ ? 2 * t.patch_stride : 0);
+    const int room = gpu.shared_bytes - ConvSm90Config::kBarrierBytes - t.teams * t.slabs.count * t.slabs.stride -
+                     (transposes ? 2 * t.patch_stride : 0);
     // Both rings reach about equally far ahead.
     const int stages_in_patch = c.patch_taps / c.stage_taps;
     const int patches =
         std::clamp(room / (t.patch_stride + stages_in_patch * c.stage_bytes()), 2, ConvSm90Config::kMaxStages);
     t.weight_stages = lesser((room - patches * t.patch_stride) / c.stage_bytes(), ConvSm90Config::kMaxStages);
-    t.patch_stages = transposes_ ? 2 : patches;
-    t.raw_stages = transposes_ ? patches : 0;
+    t.patch_stages = transposes ? 2 : patches;
+    t.raw_stages = transposes ? patches : 0;
     if (t.weight_stages < 0) return false;
     if (c.one_ring()) t.weight_stages = t.patch_stages = lesser(t.weight_stages, patches);
     return t.weight_stages >= lesser(stages_in_patch + 1, 3);
   }
 
-  /// A tile takes as long as the slowest of the tensor cores, shared memory and L2, and then its epilogue.
-  [[nodiscard]] double estimate(const ConvTiling& t) const {
-    constexpr double kL2BytesPerCycle = 36;
-    constexpr double kStepLatency = 85;  // Each step of a sum waits for the one before.
-    constexpr double kLoadLatency = 1200;
-    const ConvSm90Config& c = t.config;
-    const auto tap_groups = form_.taps() / c.patch_taps;
-    const auto patch_stages = c.patch_taps / c.stage_taps;
-    const auto chunk_steps = c.chunk_bytes / 32;
-    const double patches = static_cast<double>(tap_groups) * ceil_div(form_.channels, c.chunk_bytes / element_bytes_);
-    const double stages = patches * patch_stages;
-    const double products = patches * c.patch_taps * chunk_steps * c.strips * t.consumers;
-    const double patch_bytes = patches * t.patch_rows() * c.chunk_bytes;
-    const double weight_bytes = stages * c.stage_bytes();
-
-    // ldmatrix reads eight rows at once, which share banks if they are strided or run over the end of a line.
-    const int w = t.box[3];
-    const double conflicts = (t.has_halo(2) ? std::gcd(form_.axes[2].stride, 8) : 1) *
-                             (t.extent[3] != w && w % 8 != 0 ? 1 + lesser(6.0 / w, 1) : 1);
-    const double steps = products / c.strips / t.consumers;
-    const double tensor =
-        std::max(products * c.planes() * c.columns / 2 + stages * 20, steps * kStepLatency * (c.gathers ? 1.6 : 1));
-    const double shared = products * (c.planes() * c.columns / 4.0 + 16 * conflicts) +
-                          (patch_bytes * (transposes_ ? 3.5 : 1) + weight_bytes) / 128;
-    const double run_bytes = lines_ ? t.extent[3] * element_bytes_ : across_ ? kPanelBytes : c.chunk_bytes;
-    // L2 serves dozens of blocks that want the same weights at the same time much as it serves a cluster.
-    double row_tiles = ceil_div(form_.batch, t.box[0]);
-    for (int axis = 0; axis < 3; ++axis) row_tiles *= ceil_div(form_.axes[axis].out, t.box[1 + axis]);
-    const bool popular = form_.groups * form_.columns <= 256 && row_tiles >= gpu_.multiprocessors;
-    const int readers = popular ? 3 : c.cluster;
-    const double l2 = (patch_bytes * (1 + 24 / run_bytes) / 1.2 + weight_bytes / readers) / kL2BytesPerCycle;
-    const double latency =
-        kLoadLatency * std::max(patches / (greater(t.patch_stages, t.raw_stages) - 0.5), stages / t.weight_stages);
-    const double sector_use =
-        width_is_contiguous_ && w < form_.axes[2].out ? lesser(w * form_.inner_phases * output_bytes_ / 64.0, 1) : 1;
-    const double direct = (width_is_contiguous_ ? 16 : 10) * (has_operand_ ? 2 : 1);
-    const double staged =
-        t.slab_columns * output_bytes_ < kPanelBytes && !width_is_contiguous_ && c.columns > t.slab_columns ? 5 : 4;
-    const double epilogue = 300 + c.strips * c.columns * (is_slab(t.slab) ? staged : direct) / sector_use;
-
-    const double tiles =
-        std::ceil(row_tiles / c.cluster) * c.cluster * form_.groups * ceil_div(form_.columns, c.columns);
-    const double slowest = std::max({tensor, shared, l2, latency});
-    const double cycles =
-        std::ceil(tiles / gpu_.multiprocessors) * (slowest + 0.1 * (shared + l2) + epilogue) + 300 * c.cluster;
-    return std::max(cycles, memory_cycles_ + 0.1 * cycles);
-  }
-
-  const ConvForm& form_;
-  const GpuInfo& gpu_;
-  bool transposes_;
-  bool across_;  ///< By the tensor cores.
-  bool picks_;   ///< Across, by each thread.
-  bool lines_;   ///< Whether a patch arrives as aligned lines of pixels.
-  F32Math math_;
-  int flush_steps_;
-  int element_bytes_;
-  int output_bytes_;
-  bool width_is_contiguous_;
-  Access slab_;
-  bool has_operand_;
-  double memory_cycles_;
+  std::optional<Shortlist> shortlists_[4][4];  ///< By the axes with a halo, and the rows from 64 to 512.
   ConvTiling best_;
 };
 
@@ -339,8 +316,9 @@ const PostStep* staged_step(const ConvProblem& p) {
   return step == p.post.end() ? nullptr : &*step;
 }
 
-ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, Reading reading, const GpuInfo& gpu) {
-  return Search(problem, form, reading, gpu).run();
+ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, Reading reading, const GpuInfo& gpu,
+                         double limit) {
+  return Search(problem, form, reading, gpu).run(limit);
 }
 
 }  // namespace fusium::cuda::sm90

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <limits>
 
 #include "cuda/conv_planning.hpp"
 #include "cuda/gpu_info.hpp"
@@ -11,10 +12,12 @@ namespace fusium::cuda::sm90 {
 
 constexpr double kMemoryBytesPerCycle = 1600;
 constexpr double kLaunchCycles = 4000;
+constexpr double kNoLimit = std::numeric_limits<double>::infinity();
 
 struct ConvTiling {
   ConvSm90Config config{};
-  int consumers = 0;
+  int consumers = 0;  ///< That share a tile.
+  int teams = 1;
   int halo_axes = 0;            ///< How many of the axes, from the width outwards, have a halo.
   std::array<int, 4> box{};     ///< A tile's outputs along the batch, depth, height and width.
   std::array<int, 4> extent{};  ///< Its patch's inputs. The width is that of one piece.
@@ -24,10 +27,12 @@ struct ConvTiling {
   int patch_stages = 0;
   int raw_stages = 0;
   int weight_stages = 0;
-  Access slab = Access::elements;  ///< The kind of slab that outputs go through, if they do.
+  Access slab = Access::elements;  ///< The kind of slab or mirror that outputs go through, if they do.
   int slab_columns = 0;
   SlabLayout slabs{};
-  double cycles = 0;  ///< The estimate for the whole problem.
+  int runs = 0;  ///< In a mirror.
+  bool consumers_move = false;
+  double cycles = kNoLimit;  ///< The estimate for the whole problem.
 
   [[nodiscard]] bool has_halo(int axis) const { return axis >= 3 - halo_axes; }
   [[nodiscard]] int patch_rows() const { return extent[0] * extent[1] * extent[2] * extent[3] * pieces; }
@@ -45,7 +50,9 @@ enum class Reading : u8 {
   across,      ///< From channels first, as it lies. In 16 bits the form must be pointwise.
 };
 
-/// The tiling with the shortest estimated time. With channels first there may be none: then `consumers` is 0.
-ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, Reading reading, const GpuInfo& gpu);
+/// The tiling with the shortest estimated time. If there is none under `limit`, `consumers` is 0. With channels last
+/// and no limit there is always one.
+ConvTiling choose_tiling(const ConvProblem& problem, const ConvForm& form, Reading reading, const GpuInfo& gpu,
+                         double limit);
 
 }  // namespace fusium::cuda::sm90

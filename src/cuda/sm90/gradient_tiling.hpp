@@ -33,6 +33,7 @@ struct GradientTiling {
   std::array<int, 3> taps{};
   std::array<int, 3> box{};  ///< It has an even number of steps, and each half of one lies in a line.
   std::array<TapSharing, 3> sharing{};
+  int dy_lines = 0;  ///< A box's, and those that shifts add.
   int stages = 0;
   int splits = 1;
   i64 tiles = 1;
@@ -49,11 +50,14 @@ struct GradientTiling {
     return sharing[0].extent * sharing[1].extent * sharing[2].extent * config.panel * element_bytes();
   }
   [[nodiscard]] int patch_pitch() const { return round_up(patch_bytes(), kTileAlignment); }
-  [[nodiscard]] int dy_bytes() const { return pixels() * config.columns * element_bytes(); }
-  [[nodiscard]] int plane_bytes() const { return patches() * patch_pitch() + dy_bytes(); }
+  [[nodiscard]] int dy_bytes() const { return box[0] * dy_lines * box[2] * config.columns * element_bytes(); }
+  [[nodiscard]] int plane_bytes() const { return patches() * patch_pitch() + round_up(dy_bytes(), kTileAlignment); }
   [[nodiscard]] int arriving_bytes() const { return config.planes * (patches() * patch_bytes() + dy_bytes()); }
 };
 
-GradientTiling choose_gradient_tiling(const ConvProblem& problem, const ConvForm& form, const GpuInfo& gpu);
+/// The axes along which boxes are cut and x is shifted.
+std::array<ConvAxis, 3> row_axes(const ConvForm& form, int shifts);
+
+std::pair<ConvForm, GradientTiling> choose_gradient_tiling(const ConvProblem& problem, const GpuInfo& gpu);
 
 }  // namespace fusium::cuda::sm90

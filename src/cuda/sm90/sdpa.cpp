@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/sdpa_aligning.hpp"
 #include "cuda/sdpa_decoding.hpp"
 #include "cuda/sdpa_frame.hpp"
 #include "cuda/sdpa_unpacking.hpp"
@@ -111,7 +112,6 @@ void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, 
                                                 .q = frame.q(arguments),
                                                 .k = frame.k(arguments),
                                                 .v = frame.v(arguments),
-
                                                 .tickets = draws ? arguments.workspace + tickets : nullptr};
                 for (int rank = 0; rank < kCluster; ++rank) maps[rank].bind(arguments, params.maps[rank]);
                 return params;
@@ -123,6 +123,7 @@ void add_main(const SdpaProblem& p, const SdpaTiles& t, const SdpaFrame& frame, 
 Refusal check(const SdpaProblem& p) {
   if (Refusal refusal = check_common(p)) return refusal;
   if (should_unpack(p)) return check(unpacked(p));
+  if (should_align(p)) return check(aligned(p));
   const auto [narrower, wider] = std::minmax(p.head_dim, p.v_dim);
   if (p.kv_len == 0 || narrower == 0) return "TMA cannot describe an empty tensor";
   if (p.dtype == DType::f32 && wider > 128)
@@ -139,6 +140,7 @@ Refusal check(const SdpaProblem& p) {
 
 Program plan(const SdpaProblem& p, const GpuInfo& gpu) {
   if (should_unpack(p)) return plan_unpacked(p, [&](const SdpaProblem& rest) { return plan(rest, gpu); });
+  if (should_align(p)) return plan_aligned(p, [&](const SdpaProblem& rest) { return plan(rest, gpu); });
   const bool may_stage = store_of(p) == SdpaStore::vectors && p.out_dtype == p.dtype &&
                          !check_layout("O", p.o, p.q_len, p.group(), p.dtype);
   const SdpaTiles tiles = choose_tiles(p, may_stage ? SdpaStore::staged : store_of(p), gpu);

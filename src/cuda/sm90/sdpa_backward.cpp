@@ -1,8 +1,9 @@
 #include <fmt/format.h>
 
 #include "cuda/kernels/sdpa_backward_sm90_config.hpp"
-#include "cuda/sdpa_backward_planning.hpp"
+#include "cuda/sdpa_mask_gradient_planning.hpp"
 #include "cuda/sdpa_planning.hpp"
+#include "cuda/sm80/planners.hpp"
 #include "cuda/sm90/head_maps.hpp"
 #include "cuda/sm90/planners.hpp"
 
@@ -84,7 +85,7 @@ bool has_mask_for_tma(const SdpaProblem& p) {
          !check_layout("the mask", {p.mask->strides, p.mask->alignment}, p.q_len, 1, p.dtype);
 }
 
-Config choose_config(const SdpaProblem& p, Kept kept, bool relays, const GpuInfo& gpu) {
+Config choose_config(const SdpaProblem& p, Kept kept, bool relays, bool adds_dq, const GpuInfo& gpu) {
   Config c{.kept = kept,
            .head_dim = round_up(p.head_dim, 16),
            .v_dim = round_up(p.v_dim, 16),
@@ -93,8 +94,11 @@ Config choose_config(const SdpaProblem& p, Kept kept, bool relays, const GpuInfo
            .kept_stages = 1,
            .stages = 2,
            .relays = relays,
+           .adds_dq = adds_dq,
+           .adds_mask = false,
            .mask_tiles = has_mask_for_tma(p),
            .features = features_of(p, false)};
+  if (c.wide()) c.consumers = 1;
   const auto fits = [&] { return c.shared_bytes() <= gpu.shared_bytes; };
   const auto raise = [&](int& stages, int most) {
     while (stages < most) {
@@ -115,12 +119,41 @@ KernelSource source_of(const Config& c, DType dtype) {
       .name = "sdpa_backward_sm90",
       .type = fmt::format("SdpaBackwardSm90<{}, SdpaBackwardSm90Config{{.kept = Kept({}), .head_dim = {}, .v_dim = {}, "
                           ".planes = {}, .consumers = {}, .kept_stages = {}, .stages = {}, .relays = {}, "
-                          ".mask_tiles = {}, .features = {}}}>",
+                          ".adds_dq = {}, .adds_mask = {}, .mask_tiles = {}, .features = {}}}>",
                           to_string(dtype), fmt::underlying(c.kept), c.head_dim, c.v_dim, c.planes, c.consumers,
-                          c.kept_stages, c.stages, c.relays, c.mask_tiles, cuda::source_of(c.features)),
-      .wgmma = {{dtype, Config::kRows}, {dtype, c.head_dim}, {dtype, c.v_dim}}};
-  if (c.head_dim > 64) source.wgmma.push_back({dtype, c.head_dim - 64});
+                          c.kept_stages, c.stages, c.relays, c.adds_dq, c.adds_mask, c.mask_tiles,
+                          cuda::source_of(c.features)),
+      .wgmma = {{dtype, Config::kRows}}};
+  for (const int columns : {c.head_dim, c.v_dim}) {
+    source.wgmma.push_back({dtype, lesser(columns, 128)});
+    if (columns > 128) source.wgmma.push_back({dtype, columns - 128});
+  }
+  if (c.head_dim % 64 != 0) source.wgmma.push_back({dtype, c.head_dim % 64});
   return source;
+}
+
+DqSums choose_dq_sums(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
+  const SdpaProblem& f = p.forward;
+  const DqSums added{.way = DqSums::added, .columns = round_up(f.head_dim, 64), .at_once = 4};
+  if (!p.dq) return {};
+  if (f.dtype == DType::f32) return (p.dk || p.dv) && !p.deterministic ? added : DqSums{};
+  const Config c = choose_config(f, Kept::keys, true, false, gpu);
+  const int rows = Config::kRows * c.consumers;
+  if (f.kv_len <= rows) return {.way = DqSums::relayed};
+  // Wide heads are bound by adding to the sums, which is fastest if blocks that run together add to the same ones.
+  const bool adds = (c.wide() && f.kv_len >= 8 * rows) || relay_is_slow(f, rows, gpu.multiprocessors);
+  return adds && !p.deterministic ? added : DqSums{.way = DqSums::relayed, .columns = added.columns};
+}
+
+/// Whether the blocks that keep keys can add up a mask's gradient on their way, in sums that stay in L2.
+bool may_add_to_mask(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
+  const SdpaProblem& f = p.forward;
+  if (!p.d_mask || p.deterministic || !(p.dq || p.dk || p.dv) || p.d_mask->strides.row == 0 ||
+      p.d_mask->strides.column == 0)
+    return false;
+  if (f.dtype == DType::f32 || greater(f.head_dim, f.v_dim) > 128 || f.softcap != 0 || f.q_packed || f.kv_packed)
+    return false;
+  return static_cast<i64>(mask_sums_bytes(p)) <= gpu.l2_bytes / 3;
 }
 
 void add_mask_gradient(const SdpaBackwardProblem& p, const BackwardFrame& frame, const std::array<Source, 2>& queries,
@@ -134,7 +167,8 @@ void add_mask_gradient(const SdpaBackwardProblem& p, const BackwardFrame& frame,
   // A second part takes all the registers that these options would need.
   if (greater(c.head_dim, c.v_dim) <= 64 && !c.features.dropout && !c.features.alibi) c.parts = 2;
   while (c.shared_bytes() > gpu.shared_bytes) --c.stages;
-  const auto gradient = frame.mask_gradient(MaskGradientSm90Config::kRows, 64 * c.parts, gpu.multiprocessors, program);
+  const auto gradient =
+      MaskGradient::plan(frame, MaskGradientSm90Config::kRows, 64 * c.parts, gpu.multiprocessors, program);
   if (!gradient) return;
   program.add(
       {.name = "sdpa_mask_gradient_sm90",
@@ -159,7 +193,7 @@ Refusal check(const SdpaBackwardProblem& p) {
   const bool splits = f.dtype == DType::f32;
   if (Refusal refusal = check_common(p)) return refusal;
   if (std::min({f.q_len, f.kv_len, f.head_dim, f.v_dim}) == 0) return "TMA cannot describe an empty tensor";
-  if (const int size = std::max(f.head_dim, f.v_dim), limit = splits ? 64 : 128; size > limit) {
+  if (const int size = std::max(f.head_dim, f.v_dim), limit = splits ? 64 : 256; size > limit) {
     return fmt::format("the head size is {}, and its limit for a backward pass in {} is {}", size, to_string(f.dtype),
                        limit);
   }
@@ -178,12 +212,15 @@ Refusal check(const SdpaBackwardProblem& p) {
 
 Program plan(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
   const SdpaProblem& f = p.forward;
-  const bool relays = p.dq && f.dtype != DType::f32;
-  Program program;
-  const BackwardFrame frame(p, gpu, program, relays);
+  const DqSums dq = choose_dq_sums(p, gpu);
+  const bool relays = dq.way != DqSums::apart && f.dtype != DType::f32;
+  const bool adds_dq = dq.way != DqSums::apart && !relays;
   const bool tiled_mask =
       f.dtype != DType::f32 && !f.q_extents && !f.kv_extents && lesser(f.q_len, f.kv_len) > Config::kRows;
-  if (!tiled_mask) frame.add_mask_gradient_sm80(gpu, program);
+  const bool adds_mask = may_add_to_mask(p, gpu) && !tiled_mask;
+  Program program;
+  const BackwardFrame frame(p, dq, adds_mask, gpu, program);
+  if (!tiled_mask && !adds_mask) sm80::add_mask_gradient(frame, gpu, program);
   if (!tiled_mask && !p.dq && !p.dk && !p.dv) return program;
 
   const auto sources_of = [&](Kept side) {
@@ -194,12 +231,10 @@ Program plan(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
   const auto keys = sources_of(Kept::keys);
   if (tiled_mask) add_mask_gradient(p, frame, queries, keys, gpu, program);
   for (const Kept kept : {Kept::keys, Kept::queries}) {
-    const Config c = choose_config(f, kept, relays, gpu);
-    const auto side = frame.side(kept, Config::kRows * c.consumers, gpu.multiprocessors);
+    Config c = choose_config(f, kept, relays, adds_dq && kept == Kept::keys, gpu);
+    c.adds_mask = adds_mask;
+    const auto side = BackwardSide::plan(frame, kept, Config::kRows * c.consumers, gpu.multiprocessors, gpu, program);
     if (!side) continue;
-    const bool passes_sums = relays && f.kv_len > Config::kRows * c.consumers;
-    const std::size_t sums =
-        program.reserve(passes_sums ? frame.query_tiles() * c.panels(c.head_dim) * Config::kSumBytes : 0);
     std::optional<HeadMapShape> mask;
     if (f.mask && c.mask_tiles)
       mask = rows_map(f.dtype, f.mask->strides, {0, f.kv_len}, {f.batch, f.heads, f.q_len}, Config::kRows);
@@ -207,16 +242,17 @@ Program plan(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
                 {.blocks = lesser(side->pieces(), gpu.multiprocessors),
                  .threads = c.threads(),
                  .shared_bytes = c.shared_bytes()},
-                [side = *side, sums, mask, own = kept == Kept::keys ? keys : queries,
+                [side = *side, mask, own = kept == Kept::keys ? keys : queries,
                  other = kept == Kept::keys ? queries : keys](const Arguments& arguments) {
                   return SdpaBackwardSm90Params{
                       .kept = {own[0].at(arguments), own[1].at(arguments)},
                       .streamed = {other[0].at(arguments), other[1].at(arguments)},
                       .mask = mask ? mask->at(arguments.operands[SdpaProblem::kMask]) : HeadMap{},
-                      .gradients = side.bind(arguments),
-                      .sums = reinterpret_cast<u8*>(arguments.workspace + sums)};
+                      .gradients = side.bind(arguments)};
                 });
+    side->finish(program);
   }
+  frame.finish(program);
   return program;
 }
 

@@ -82,8 +82,7 @@ Refusal check(const WeightGradientProblem& problem) {
 
 Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu) {
   const ConvProblem& p = problem.conv;
-  const ConvForm form = gradient_form(p);
-  const GradientTiling t = choose_gradient_tiling(p, form, gpu);
+  const auto [form, t] = choose_gradient_tiling(p, gpu);
   // The persistent kernel is the quicker where the sum needs no splitting.
   if (const std::optional<ConvProblem> product = gradient_as_product(p); product && t.splits == 1 && !check(*product))
     return plan_gradient_product(*product, [&](const ConvProblem& same) { return plan(same, gpu); });
@@ -104,8 +103,11 @@ Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu) {
   params.splits = t.splits;
   std::array<int, 3> extents{};
   std::array<int, 3> strides{};
+  params.shifted = form.axes[1];
+  params.shift_tiles = ceil_div(form.axes[1].taps, c.shifts);
+  params.dy_panel_bytes = (c.shifts > 1 ? form.axes[1].dilation * t.box[2] : t.pixels()) * 2 * c.column_panel();
   for (int axis = 0; axis < 3; ++axis) {
-    const ConvAxis& a = params.axes[axis] = form.axes[axis];
+    const ConvAxis& a = params.axes[axis] = row_axes(form, c.shifts)[axis];
     params.tile_taps[axis] = t.taps[axis];
     params.tap_tiles[axis] = ceil_div(a.taps, t.taps[axis]);
     params.box[axis] = t.box[axis];
@@ -116,14 +118,14 @@ Program plan(const WeightGradientProblem& problem, const GpuInfo& gpu) {
 
   const bool first = c.channels_first();
   const TensorMapShape x_map = box_map(frame.x.desc, c.panel, extents, strides, first, first ? 0 : 2 * c.panel);
-  const TensorMapShape dy_map =
-      box_map(frame.dy.desc, c.column_panel(), t.box, {1, 1, 1}, first, first ? c.line_bytes : 2 * c.column_panel());
+  const TensorMapShape dy_map = box_map(frame.dy.desc, c.column_panel(), {t.box[0], t.dy_lines, t.box[2]}, {1, 1, 1},
+                                        first, first ? c.line_bytes : 2 * c.column_panel());
   program.add({.name = "weight_gradient_sm90",
                .type = fmt::format("WeightGradientSm90<{}, {}, GradientSm90Config{{.panel = {}, .strips = {}, "
-                                   ".columns = {}, .planes = {}, .flushes = {}, .line_bytes = {}}}>",
+                                   ".columns = {}, .shifts = {}, .planes = {}, .flushes = {}, .line_bytes = {}}}>",
                                    to_string(t.dtype), to_string(frame.target_type()), c.panel, c.strips, c.columns,
-                                   c.planes, c.flushes, c.line_bytes),
-               .wgmma = {{t.dtype, c.columns}}},
+                                   c.shifts, c.planes, c.flushes, c.line_bytes),
+               .wgmma = {{t.dtype, c.shifts * c.columns}}},
               {.blocks = static_cast<int>(t.tiles * t.splits),
                .threads = 128 * (1 + GradientSm90Config::kConsumers),
                .shared_bytes = t.stages * c.planes * t.plane_bytes() + GradientSm90Config::kBarrierBytes},

@@ -70,6 +70,8 @@ struct ConvCase {
 };
 
 std::vector<ConvCase> conv_cases();
+/// Those that have to be large to reach a part of a GPU's kernels. The first word of a name says which.
+std::vector<ConvCase> large_conv_cases();
 
 /// For HostTensor::transform.
 double to_tf32(const Dims& index, double x);

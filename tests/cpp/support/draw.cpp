@@ -64,13 +64,14 @@ DType Draw::beside(DType dtype) {
 
 Trial draw_trial(u64 seed, u64 trials_of_a_kind, const Device& device) {
   // These shares give each GPU kernel at least one trial in twenty.
-  constexpr std::array kTurns{draw_linear,          draw_conv,          draw_prefill,      draw_sdpa_backward,
-                              draw_conv_backward,   draw_decode,        draw_quantize,     draw_depthwise,
-                              draw_shared_bias,     draw_merge,         draw_long_prefill, draw_f32_backward,
-                              draw_linear_backward, draw_conv,          draw_store,        draw_elementwise,
-                              draw_mask_gradient,   draw_conv_backward, draw_prefill,      draw_decode,
-                              draw_quantize,        draw_depthwise,     draw_shared_bias,  draw_long_prefill,
-                              draw_merge,           draw_long_gradient, draw_f32_backward};
+  constexpr std::array kTurns{
+      draw_linear,        draw_conv,          draw_prefill,         draw_sdpa_backward, draw_conv_backward,
+      draw_decode,        draw_quantize,      draw_depthwise,       draw_shared_bias,   draw_merge,
+      draw_long_prefill,  draw_f32_backward,  draw_linear_backward, draw_conv,          draw_store,
+      draw_elementwise,   draw_mask_gradient, draw_conv_backward,   draw_prefill,       draw_decode,
+      draw_quantize,      draw_depthwise,     draw_shared_bias,     draw_long_prefill,  draw_merge,
+      draw_long_gradient, draw_f32_backward,  draw_large_filter,    draw_large_filter,  draw_quantize,
+      draw_large_filter,  draw_long_prefill,  draw_decode};
   static_assert(kTurns.size() == kTrialTurns);
   const u64 kind = seed / trials_of_a_kind;
   Draw draw(kind, seed, device);

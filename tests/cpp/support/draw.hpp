@@ -66,6 +66,7 @@ class Draw {
 void draw_linear(Draw& draw);
 void draw_conv(Draw& draw);
 void draw_depthwise(Draw& draw);
+void draw_large_filter(Draw& draw);
 void draw_linear_backward(Draw& draw);
 void draw_conv_backward(Draw& draw);
 void draw_long_gradient(Draw& draw);
@@ -84,7 +85,7 @@ void draw_merge(Draw& draw);
 void draw_crowded_attention(Draw& draw, bool sequences);
 
 /// The families take turns, and start again after this many.
-constexpr u64 kTrialTurns = 27;
+constexpr u64 kTrialTurns = 33;
 /// Trials whose seeds have the same quotient by `trials_of_a_kind` differ in only their sizes and data.
 Trial draw_trial(u64 seed, u64 trials_of_a_kind, const Device& device);
 

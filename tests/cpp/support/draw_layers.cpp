@@ -242,6 +242,37 @@ void draw_depthwise(Draw& draw) { forward(draw, conv_layer(draw, true)); }
 void draw_linear_backward(Draw& draw) { backward(draw, linear_layer(draw)); }
 void draw_conv_backward(Draw& draw) { backward(draw, conv_layer(draw, draw.kind.percent(25))); }
 
+void draw_large_filter(Draw& draw) {
+  Dice& kind = draw.kind;
+  draw.tidy = draw.tidy || kind.percent(80);
+  const bool last = kind.percent(40);
+  const i64 groups = last ? 8 * kind.between(1, 3) : kind.between(2, 5);
+  const i64 multiplier = last ? 1 : kind.pick({1, 1, 2});
+  const Dims none;
+  Layer layer{.dtype = kind.pick({f16, bf16}),
+              .spatial = kind.pick({2, 2, 3}),
+              .x = {draw.size.length(3), groups},
+              .weight = {groups * multiplier, 1},
+              .outputs = groups * multiplier,
+              .options = {.padding = none, .padding_after = none, .groups = groups}};
+  for (int axis = 0; axis < layer.spatial; ++axis) {
+    const bool width = axis == layer.spatial - 1;
+    const i64 taps = layer.spatial == 3 ? kind.between(6, 7)
+                     : width && last    ? kind.between(13, 15)
+                                        : kind.between(17, 23);
+    const i64 before = kind.pick<i64>({taps / 2, taps / 2, taps - 1, taps / 2 - 2});
+    const i64 unit = width && !last ? kind.pick({2, 4, 8}) : 1;
+    layer.x.push_back(round_up(2 + draw.size.length(layer.spatial == 3 ? 4 : width && !last ? 70 : 9), unit));
+    layer.weight.push_back(taps);
+    layer.options.padding.push_back(before);
+    layer.options.padding_after->push_back(greater(taps - 1 - before - kind.pick({0, 0, 1}), 0));
+  }
+  layer.order = layer.weight_order = row_major(layer.spatial + 2);
+  if (last) std::rotate(layer.order.begin() + 1, layer.order.begin() + 2, layer.order.end());
+  draw.trial.notes += fmt::format("weight {}, padding {};", to_string(layer.weight), to_string(layer.options.padding));
+  kind.percent(75) ? forward(draw, layer) : backward(draw, layer);
+}
+
 void draw_long_gradient(Draw& draw) {
   Layer layer{.dtype = any_type(draw), .order = {0, 1}, .weight_order = {0, 1}, .outputs = draw_channels(draw, 24)};
   layer.x = {1024 + draw.size.length(2000), draw_channels(draw, 24)};

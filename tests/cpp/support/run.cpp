@@ -1,8 +1,9 @@
 #include "support/run.hpp"
 
-#include <hwy/targets.h>
-
 #include <algorithm>
+
+#include "cpu/instruction_sets.hpp"
+#include "graph/lower.hpp"
 
 namespace fusium::test {
 namespace {
@@ -17,6 +18,14 @@ Memory memory_of(const Buffer& buffer, const HostTensor& tensor) {
   return {static_cast<const std::byte*>(buffer.data()) + tensor.start(), tensor.desc().bytes()};
 }
 
+bool may_add_in_any_order(const Graph& graph, const Target& target) {
+  return target.device.kind() != DeviceKind::cpu &&
+         std::ranges::any_of(detail::lower(detail::state_of(graph)), [](const detail::Call& call) {
+           const auto* backward = std::get_if<SdpaBackwardProblem>(&call.problem);
+           return backward != nullptr && !backward->deterministic;
+         });
+}
+
 }  // namespace
 
 Buffer upload(const Device& device, const HostTensor& tensor) {
@@ -27,13 +36,13 @@ Buffer upload(const Device& device, const HostTensor& tensor) {
 
 void for_each_cpu_target(const std::function<void(const Target&)>& body) {
   int threads = 3;
-  for (const std::int64_t instructions : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(instructions));
-    hwy::SetSupportedTargetsForTest(instructions);
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+    SCOPED_TRACE(set.name);
+    cpu::choose_instruction_set(set);
     body({.device = Device::cpu({.threads = threads}), .engine = "simd"});
     threads = threads % 3 + 1;
   }
-  hwy::SetSupportedTargetsForTest(0);
+  cpu::choose_instruction_set(cpu::instruction_sets().front());
 }
 
 void for_each_gpu_target(const std::function<void(const Target&)>& body) {
@@ -71,9 +80,13 @@ bool run(const Graph& graph, const Target& target, const HostBindings& inputs, c
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const auto& [tensor, host] = outputs[i];
-    EXPECT_TRUE(target.engine == "reference" || download(buffers[i]) == results[i])
-        << tensor.name() << " differs between runs";
-    host->storage() = results[i];
+    host->storage() = target.engine == "reference" ? results[i] : download(buffers[i]);
+    if (host->storage() != results[i]) {
+      const std::vector<double> second = host->values();
+      host->storage() = results[i];
+      EXPECT_TRUE(may_add_in_any_order(graph, target)) << tensor.name() << " differs between runs";
+      EXPECT_LE(relative_error(second, host->values()), 0x1p-9) << tensor.name() << " differs by more than rounding";
+    }
     EXPECT_TRUE(host->surroundings_intact()) << "memory around " << tensor.name() << " was written";
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {

@@ -33,7 +33,8 @@ Buffer upload(const Device& device, const HostTensor& tensor);
 using HostBindings = std::vector<std::pair<Tensor, HostTensor*>>;
 
 /// Builds the graph and runs it twice on copies of the tensors, with a workspace full of NaN and then a used one.
-/// Checks that both runs give the same bits and that nothing else is written. Returns false if the engine refuses.
+/// Checks that both runs give the same bits, where that is promised, and that nothing else is written. Returns false if
+/// the engine refuses.
 bool run(const Graph& graph, const Target& target, const HostBindings& inputs, const HostBindings& outputs);
 
 /// Whether `call` throws an Error with this code, whose message has all these parts.
