@@ -38,6 +38,11 @@ def _take_cases(parser: argparse.ArgumentParser, device: str, files: str | None 
     parser.add_argument("--device", help=f"{device} (default: the first GPU if there is one)")
 
 
+def _take_reports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables to FILE")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios into FILE (.png, .svg or .pdf)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fusium", description="Fused operations for CPUs and NVIDIA GPUs.")
     parser.add_argument("--version", action="version", version=f"Fusium {_native.VERSION}")
@@ -61,14 +66,27 @@ def _parser() -> argparse.ArgumentParser:
     precompile.add_argument("-j", "--jobs", type=int, metavar="N", help="kernels at a time (default: one a core)")
 
     text = "Checks and times each case of a workload file on Fusium and on each installed peer."
-    bench = _add(commands, "bench", _commands.bench, "time workloads beside the peers", text)
+    bench = _add(commands, "bench", _commands.benchmark("_runner"), "time workloads beside the peers", text)
     _take_cases(bench, "cpu, cuda or cuda:N")
     bench.add_argument("--peers", nargs="*", metavar="PEER", help="the peers to run (default: all)")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="write every time to FILE")
-    bench.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios into FILE (.png, .svg or .pdf)")
+    bench.add_argument("--engine", default="", help="use only this engine of Fusium's, such as sm80")
+    text = "time PyTorch's own calls, with plain weights, with and without fusium.torch.enable"
+    bench.add_argument("--drop-in", action="store_true", help=text)
+    text = "on a GPU, prepare N cases at a time; each is still tuned and timed alone"
+    bench.add_argument("-j", "--jobs", type=int, default=1, metavar="N", help=text)
+    bench.add_argument("--json", type=Path, metavar="FILE", help="write every time to FILE, after each case")
+    bench.add_argument("--resume", action="store_true", help="keep the cases that the --json file has")
+    _take_reports(bench)
+
+    text = "Prints the tables of an earlier `fusium bench`, and writes its Markdown and its chart."
+    again = _add(commands, "bench-report", _commands.benchmark("_report"), "show saved times", text)
+    again.add_argument("json", type=Path, metavar="FILE", help="what `fusium bench --json` wrote")
+    _take_reports(again)
 
     text = "Checks and times whole models with random weights, on stock PyTorch and under fusium.torch.enable."
-    models = _add(commands, "bench-models", _commands.bench_models, "time whole models beside stock PyTorch", text)
+    models = _add(
+        commands, "bench-models", _commands.benchmark("_models"), "time whole models beside stock PyTorch", text
+    )
     names = "vit, bert, mistral, resnet, efficientnet, convnext or bert-short (default: all)"
     models.add_argument("models", nargs="*", metavar="MODEL", help=names)
     models.add_argument("--modes", nargs="+", default=["eager"], help="eager (the default), compiled or train")
@@ -78,12 +96,24 @@ def _parser() -> argparse.ArgumentParser:
     models.add_argument("--check", action="store_true", help="only check the results, which also fills the caches")
 
     text = (
+        "Prints what a GPU's work costs the host: small calls beside PyTorch's, calls of new sizes, compiling a sample "
+        "of the workloads' kernels, and the start of ResNet-50 with an empty and a warm cache. Your cache is kept."
+    )
+    host = _add(commands, "bench-host", _commands.benchmark("_host_costs"), "time a GPU's calls and cold start", text)
+    host.add_argument("workloads", type=Path, help="a file with one case a line, in JSON")
+    parts = "calls", "sizes", "compile", "start"
+    host.add_argument("--only", nargs="+", choices=parts, default=parts, dest="parts", help="the parts to run")
+    host.add_argument("--device", help="cuda or cuda:N (default: the first GPU)")
+
+    text = (
         "Prints a Markdown table of Fusium's errors beside PyTorch's, for each operation and type, on random data and "
         "on the activations of GPT-2 and ResNet-50, which it downloads."
     )
-    accuracy = _add(commands, "bench-accuracy", _commands.bench_accuracy, "measure errors beside PyTorch's", text)
+    accuracy = _add(
+        commands, "bench-accuracy", _commands.benchmark("_accuracy"), "measure errors beside PyTorch's", text
+    )
     devices = "cpu, cuda or cuda:N; several give more columns (default: the first GPU if there is one)"
-    accuracy.add_argument("--device", nargs="+", default=[None], dest="devices", metavar="DEVICE", help=devices)
+    accuracy.add_argument("--device", nargs="+", default=[None], dest="device_names", metavar="DEVICE", help=devices)
     accuracy.add_argument("--save", type=Path, metavar="FILE", help="write the activations to FILE")
     accuracy.add_argument("--load", type=Path, metavar="FILE", help="read them from FILE, and download nothing")
 
@@ -101,6 +131,8 @@ def main(words: Sequence[str] | None = None) -> int:
         status: int = arguments.pop("run")(**arguments)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except (Error, OSError) as error:
         print(f"fusium: {error}", file=sys.stderr)
         return 2

@@ -33,9 +33,6 @@ class Host(Protocol):
     def empty(self, like: Any, shape: Shape, strides: Shape, dtype: int) -> Any:
         """Returns an array on `like`'s device. `strides` are dense, in elements; `dtype` is one of DTYPE_CODES."""
 
-    def empty_like(self, like: Any, /) -> Any:
-        """Is quicker where the result has the type, shape and dense strides of `like`."""
-
     def threads(self) -> int:
         """Returns the most CPU threads to use, or 0 for OpenMP's limit."""
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fusium import _native
+from fusium import _lazy, _native
 from fusium._arrays import Arrays, Nibbles, is_torch
 from fusium._errors import Error
 from fusium._hosts import host_of
@@ -81,11 +81,9 @@ def sdpa(
         optional = mask, alibi, sinks, q_lengths, kv_lengths, q_offsets, kv_offsets, page_table
     arrays, nibbles, settings = sdpa_arguments(q, k, v, optional, causal, scale, invert_scale, window, softcap, dropout)
     if is_torch(q):
-        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
         if dropout:
-            arrays["seed"] = tensors.seed_tensor(q, seed)
-        return tensors.sdpa(arrays, nibbles, settings, return_lse, out)
+            arrays["seed"] = _lazy.tensors.seed_tensor(q, seed)
+        return _lazy.tensors.sdpa(arrays, nibbles, settings, return_lse, out)
 
     host = host_of(q)
     if dropout:
@@ -110,9 +108,7 @@ def merge(outputs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
     parts = merge_arguments(outputs, lses)
     first = parts["outputs[0]"]
     if is_torch(first):
-        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
-        results = tensors.merge(parts)
+        results = _lazy.tensors.merge(parts)
         return results[0], results[1]
 
     host = host_of(first)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusium import _native
+from fusium import _lazy, _native
 from fusium._arrays import Arrays, Nibbles, is_torch
 from fusium._hosts import host_of
 from fusium._quantized import Group, Quantized, Request
@@ -25,10 +25,8 @@ def quantize(
         Contiguous arrays of x's kind, which `sdpa` takes as k or v and `store` as a cache.
     """
     if is_torch(x):
-        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
         request = Request.of(x, dtype, group, scale_dtype, zero_points)
-        return request.result(tensors.quantize(x, request.format))
+        return request.result(_lazy.tensors.quantize(x, request.format))
 
     host = host_of(x)
     array = host.lend("x", x)
@@ -50,9 +48,7 @@ def store(cache: Any, new: Any, positions: Any, page_table: Any = None) -> None:
     arrays, nibbles = store_arguments(cache, new, positions, page_table)
     written = [name for name in arrays if name.startswith("cache")]
     if is_torch(new):
-        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
-        tensors.store(arrays, nibbles, written)
+        _lazy.tensors.store(arrays, nibbles, written)
     else:
         host = host_of(new)
         _native.store(host, host.lend_all(arrays, written), nibbles)

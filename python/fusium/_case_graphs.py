@@ -1,11 +1,13 @@
 """The cases of a workload file as graphs, which need neither memory nor PyTorch."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusium import _native
 from fusium._cases import Case
 from fusium._errors import Error
 from fusium._graph import Graph, describe
+from fusium._kernels import Gpu, Launch, outline
 from fusium._native import Tensor
 from fusium._options import BINARY
 from fusium._quantized import Quantized
@@ -14,20 +16,30 @@ _CAUSAL = {"none": False, "causal": "top_left", "causal_bottom_right": "bottom_r
 _DENSE_MASKS = dict.fromkeys(("padding", "documents", "window", "bias"), False)
 
 
-def graphs_of(case: Case) -> dict[str, Graph]:
+def graphs_of(case: Case, constants: Sequence[bool] = (True, False)) -> dict[str, Graph]:
     """Returns a graph for each way to run the case, by a few words that tell them apart."""
     try:
         if case.choice("op", {"sdpa": True, "linear": False, "conv": False}):
             return {"both passes" if case.get("backward") else "forward": _attention(case)}
         if case.get("backward"):
             return {"backward": _weighted_backward(case)}
-        return {f"{kind} weight": _weighted(case, kind == "constant") for kind in ("constant", "plain")}
+        return {f"{'constant' if constant else 'plain'} weight": _weighted(case, constant) for constant in constants}
     except Error as error:
         if repr(case.name) in str(error):
             raise
         raise Error(f"case {case.name!r}: {error}", error.code) from error
     except TypeError as error:
         raise Error(f"case {case.name!r} has a field of the wrong type; expected integers for its sizes") from error
+
+
+def launches_of(case: Case, gpu: Gpu, constants: Sequence[bool] = (True, False)) -> Iterator[Launch]:
+    """Yields the kernels of the case and of its baseline, for weights that are constants or are not."""
+    for variant in filter(None, (case, case.baseline())):
+        for graph in graphs_of(variant, constants).values():
+            for answers, launches in outline(graph, gpu):
+                if not launches:
+                    raise Error(f"no engine accepts case {case.name!r} ({'; '.join(answers)})", "unsupported")
+                yield from launches
 
 
 def _attention(case: Case) -> Graph:

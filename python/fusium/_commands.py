@@ -1,17 +1,19 @@
 """What the commands of `fusium` do. Each returns its exit status."""
 
+import importlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from fusium import _native
-from fusium._case_graphs import graphs_of
-from fusium._cases import Case, read_cases
+from fusium._case_graphs import graphs_of, launches_of
+from fusium._cases import read_cases
 from fusium._errors import Error
 from fusium._graph import device_index
-from fusium._kernels import Gpu, Launch, Step, compile_all, outline
+from fusium._kernels import Gpu, Step, compile_all, outline
 from fusium._runtime import devices
 
 
@@ -69,62 +71,28 @@ def precompile(workloads: Sequence[Path], only: Sequence[str] | None, device: st
         raise Error(f"--jobs is {jobs}; expected at least 1")
     gpu = Gpu.named(device or "cuda:0")
     cases = [case for path in workloads for case in read_cases(path, only)]
-    needed = {launch.source: launch for case in cases for launch in _launches(case, gpu)}
+    needed = {launch.source: launch for case in cases for launch in launches_of(case, gpu)}
     missing = [launch for source, launch in needed.items() if not _native.is_compiled(source, gpu.arch)]
     start = time.monotonic()
-    for done, launch in enumerate(compile_all(missing, gpu, jobs or len(os.sched_getaffinity(0))), 1):
-        print(f"[{done}/{len(missing)}] {launch.kernel.partition('<')[0]}", file=sys.stderr)
+    for done, (launch, seconds) in enumerate(compile_all(missing, gpu, jobs or len(os.sched_getaffinity(0))), 1):
+        print(f"[{done}/{len(missing)}] {launch.kernel.partition('<')[0]}, {seconds:.1f} s", file=sys.stderr)
     print(f"{len(cases)} case(s) need {len(needed)} kernel(s) on {gpu}.")
     print(f"Compiled {len(missing)} in {time.monotonic() - start:.0f} s. The cache has {_cache_summary()}")
     return 0
 
 
-def bench(
-    workloads: Path,
-    only: Sequence[str] | None,
-    device: str | None,
-    peers: Sequence[str] | None,
-    json: Path | None,
-    chart: Path | None,
-) -> int:
-    """Checks and times the cases."""
-    try:
-        from fusium.bench import run  # noqa: PLC0415 (it needs the optional packages)
-    except ModuleNotFoundError as error:
-        raise Error(f"bench needs {error.name}; install fusium[bench]", "unsupported") from error
-    return run(workloads, device, only, peers, json, chart)
+def benchmark(module: str) -> Callable[..., int]:
+    """Returns the command that is `run` in a module of fusium.bench, which needs the optional packages."""
 
+    def command(**arguments: Any) -> int:
+        try:
+            status: int = importlib.import_module(f"fusium.bench.{module}").run(**arguments)
+        except ModuleNotFoundError as error:
+            extras = "bench,models" if error.name in ("timm", "transformers") else "bench"
+            raise Error(f"the benchmark needs {error.name}; install fusium[{extras}]", "unsupported") from error
+        return status
 
-def bench_models(
-    models: Sequence[str], modes: Sequence[str], device: str | None, json: Path | None, profile: bool, check: bool
-) -> int:
-    """Checks and times whole models."""
-    try:
-        from fusium.bench._models import run_models  # noqa: PLC0415 (it needs the optional packages)
-
-        return run_models(models, modes, device, json, timed=not check, profiled=profile)
-    except ModuleNotFoundError as error:
-        raise Error(f"bench-models needs {error.name}; install fusium[bench,models]", "unsupported") from error
-
-
-def bench_accuracy(devices: Sequence[str | None], save: Path | None, load: Path | None) -> int:
-    """Prints Fusium's errors beside PyTorch's."""
-    try:
-        from fusium.bench._accuracy import run_accuracy  # noqa: PLC0415 (it needs the optional packages)
-
-        run_accuracy(devices, save, load)
-    except ModuleNotFoundError as error:
-        raise Error(f"bench-accuracy needs {error.name}; install fusium[bench,models]", "unsupported") from error
-    return 0
-
-
-def _launches(case: Case, gpu: Gpu) -> Iterator[Launch]:
-    baseline = case.baseline()
-    for graph in [*graphs_of(case).values(), *(graphs_of(baseline).values() if baseline else ())]:
-        for answers, launches in outline(graph, gpu):
-            if not launches:
-                raise Error(f"no engine accepts case {case.name!r} ({'; '.join(answers)})", "unsupported")
-            yield from launches
+    return command
 
 
 def _cache_summary() -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusium import _native
+from fusium import _lazy, _native
 from fusium._arrays import is_torch
 from fusium._errors import Error
 from fusium._hosts import host_of
@@ -19,9 +19,7 @@ class Constant:
         elif weight.requires_grad:
             raise Error("'weight' requires a gradient, so it is trained and not constant; detach it first")
         else:
-            import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
-            memory = weight = tensors.settled(weight)
+            memory = weight = _lazy.tensors.settled(weight)
         self.array = weight
         self.native = _native.Constant(memory)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusium import _native
+from fusium import _lazy, _native
 from fusium._arrays import is_torch
 from fusium._constant import Constant
 from fusium._errors import Error
@@ -69,9 +69,7 @@ def _weighted(x: Any, weight: Any, bias: Any, post: Post, shape: Geometry | None
     if out is None and "accumulate" in [op[0] for op in ops]:
         raise Error("the post-op 'accumulate' adds to what `out` holds, but there is no `out`")
     if is_torch(x):
-        import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
-        return tensors.weighted(x, weight, bias, ops, operands, shape, out)
+        return _lazy.tensors.weighted(x, weight, bias, ops, operands, shape, out)
 
     host = host_of(x)
     results = _native.weighted(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusium import _native
+from fusium import _lazy, _native
 from fusium._arrays import DTYPE_CODES, Arrays, is_torch
 from fusium._attention import Causal, Window, merge_arguments, sdpa_arguments, seed_numbers
 from fusium._cache import store_arguments
@@ -91,9 +91,7 @@ class Plan:
         bound = [pair for tensor, array in arrays.items() for pair in _pairs(tensor, array)]
         writes = self._plan.writes
         if is_torch(bound[0][1]):
-            import fusium.torch._tensors as tensors  # noqa: PLC0415 (PyTorch is optional)
-
-            self._plan.execute(tensors.host_for([(key.name, array, writes(key)) for key, array in bound]), bound)
+            self._plan.execute(_lazy.tensors.host_for([(key.name, array, writes(key)) for key, array in bound]), bound)
         else:
             host = host_of(bound[0][1])
             self._plan.execute(host, [(key, host.lend(key.name, array, written=writes(key))) for key, array in bound])

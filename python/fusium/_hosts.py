@@ -30,10 +30,6 @@ class ArrayHost(ABC):
         """See Host."""
 
     @abstractmethod
-    def empty_like(self, like: Any, /) -> Any:
-        """See Host."""
-
-    @abstractmethod
     def finish(self, results: Sequence[Any] = ()) -> list[Any]:
         """Ends the call. Returns what `empty` made as arrays of the caller's kind."""
 
@@ -95,9 +91,6 @@ class NumpyHost(ArrayHost):
         element = _element(dtype, has_bf16=False)
         return np.ndarray(shape, element, strides=[stride * element.itemsize for stride in strides])
 
-    def empty_like(self, like: Any, /) -> Any:
-        return np.ndarray(like.shape, like.dtype, strides=like.strides)
-
     def finish(self, results: Sequence[Any] = ()) -> list[Any]:
         if isinstance(self.first, np.ndarray) or not hasattr(self.first, "__array_namespace__"):
             return list(results)
@@ -144,10 +137,6 @@ class _LoanHost(ArrayHost):
         loan = self._allocate(shape, _element(dtype, has_bf16="ml_dtypes" in sys.modules))
         loan.order = order
         return loan
-
-    def empty_like(self, like: Any, /) -> Any:
-        model = _native.Graph().input("like", _native.TensorDesc.of(like))  # JAX's arrays do not tell their strides.
-        return self.empty(like, model.shape, model.strides, DTYPE_CODES[model.dtype])
 
     def finish(self, results: Sequence[Any] = ()) -> list[Any]:
         return [loan.array if loan.order is None else loan.array.transpose(loan.order) for loan in results]

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import re
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import NamedTuple
@@ -62,21 +63,23 @@ def outline(graph: Graph, gpu: Gpu) -> list[Step]:
     return [Step(answers, [Launch(*launch) for launch in launches]) for answers, launches in steps]
 
 
-def compile_all(launches: Iterable[Launch], gpu: Gpu, jobs: int) -> Iterator[Launch]:
-    """Puts the kernels into the cache, and yields each when it is there."""
+def compile_all(launches: Iterable[Launch], gpu: Gpu, jobs: int) -> Iterator[tuple[Launch, float]]:
+    """Puts the kernels into the cache, and yields each with its seconds when it is there."""
     # Threads would wait for each other in NVRTC, and a process that has started CUDA cannot fork.
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     try:
         futures = {pool.submit(_compile, launch.source, gpu.arch): launch for launch in launches}
         for future in as_completed(futures):
-            future.result()
-            yield futures[future]
+            yield futures[future], future.result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _compile(source: str, arch: int) -> None:
+def _compile(source: str, arch: int) -> float:
     logging.getLogger("fusium").disabled = True
+    start = time.perf_counter()
     _native.compile(source, arch)
+    seconds = time.perf_counter() - start
     if not _native.is_compiled(source, arch):
         raise OSError(f"cannot write to the cache's folder {_native.cache_folder()!r}; set FUSIUM_CACHE_DIR to another")
+    return seconds

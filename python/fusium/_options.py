@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from fusium._errors import Error
+from fusium._native import BINARY_OPS
 
 PerAxis = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]]
@@ -16,7 +17,7 @@ PostOps = list[tuple[str, float | None, float | None]]
 Geometry = tuple[list[int], list[int], list[int], list[int], list[int], int, bool]
 """Stride, padding before and after, dilation, output padding, groups, and whether the convolution is transposed."""
 
-BINARY = frozenset(("add", "sub", "mul", "div", "min", "max"))
+BINARY = frozenset(BINARY_OPS)
 
 
 def split_post(post: Post) -> tuple[PostOps, list[Any]]:

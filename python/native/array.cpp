@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <unordered_map>
 
 #include "core/fail.hpp"
 #include "core/tensor.hpp"
@@ -11,13 +12,20 @@ namespace fusium::python {
 namespace {
 
 /// The C functions that a type offers in place of __dlpack__, as PyTorch's tensors do. They are many times quicker.
-const DLPackExchangeAPI* exchange_api(nb::handle type) {
-  static const nb::handle name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  const nb::object capsule = nb::getattr(type, name, nb::none());
+const DLPackExchangeAPI* find_exchange_api(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (capsule.is_none()) return nullptr;
   const auto* api = static_cast<const DLPackExchangeAPI*>(nb::cast<nb::capsule>(capsule).data("dlpack_exchange_api"));
   return api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync != nullptr ? api
                                                                                                               : nullptr;
+}
+
+/// Remembers the answers, as DLPack allows. The GIL guards them, and the types are kept alive.
+const DLPackExchangeAPI* exchange_api(nb::handle type) {
+  static std::unordered_map<PyObject*, const DLPackExchangeAPI*> known;
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  const DLPackExchangeAPI* api = find_exchange_api(type);
+  return known[type.inc_ref().ptr()] = api;
 }
 
 DType to_dtype(std::string_view name, DLDataType type) {

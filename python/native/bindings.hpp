@@ -64,5 +64,6 @@ void bind_attention(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_kernels(nb::module_& module);
+void bind_timing(nb::module_& module);
 
 }  // namespace fusium::python

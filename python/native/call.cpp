@@ -36,22 +36,15 @@ TensorDesc as_allocated(TensorDesc desc) {
 
 /// The arguments of Host.empty.
 struct Allocation {
-  /// `model` describes the array that `make` will be given, if that is known.
-  explicit Allocation(const TensorDesc& desc, const TensorDesc* model = nullptr)
-      : shape(to_tuple(desc.shape)),
-        strides(to_tuple(desc.strides)),
-        dtype(nb::int_(static_cast<int>(desc.dtype))),
-        alike(model != nullptr && desc.dtype == model->dtype && desc.shape == model->shape &&
-              desc.strides == model->strides) {}
+  explicit Allocation(const TensorDesc& desc)
+      : shape(to_tuple(desc.shape)), strides(to_tuple(desc.strides)), dtype(nb::int_(static_cast<int>(desc.dtype))) {}
 
   [[nodiscard]] nb::object make(nb::handle host, nb::handle like) const {
     static const nb::handle empty = PyUnicode_InternFromString("empty");
-    static const nb::handle empty_like = PyUnicode_InternFromString("empty_like");
-    return alike ? host.attr(empty_like)(like) : host.attr(empty)(like, shape, strides, dtype);
+    return host.attr(empty)(like, shape, strides, dtype);
   }
 
   nb::object shape, strides, dtype;
-  bool alike;
 };
 
 }  // namespace
@@ -178,7 +171,7 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
     const bool given = tensors.size() < arguments_.size();
     const TensorDesc desc = layout_ ? TensorDesc(result.desc().dtype, result.desc().shape, *layout_) : result.desc();
     graph.output(result, given ? arguments_.back().array.desc() : desc);
-    if (!given) results.emplace_back(as_allocated(desc), &arguments_.front().array.desc());
+    if (!given) results.emplace_back(as_allocated(desc));
     tensors.push_back(result);
   }
 

@@ -30,6 +30,13 @@ std::vector<std::pair<std::string, std::string>> list_devices() {
   return listed;
 }
 
+std::vector<std::string_view> binary_ops() {
+  std::vector<std::string_view> names;
+  for (int op = fmt::underlying(Op::add); op < fmt::underlying(Op::accumulate); ++op)
+    names.push_back(to_string(static_cast<Op>(op)));
+  return names;
+}
+
 nb::object choose_engines(std::string engine, std::vector<std::string> prefer, std::vector<std::string> disable) {
   const BuildOptions choice{.engine = std::move(engine), .prefer = std::move(prefer), .disable = std::move(disable)};
   detail::check_engine_names(choice);
@@ -44,10 +51,13 @@ NB_MODULE(_native, module) {
   using namespace fusium::python;
   nb::register_exception_translator(translate_error);
   module.attr("VERSION") = FUSIUM_VERSION;
+  module.attr("MAX_HEAD_SIZE") = fusium::SdpaProblem::kMaxHeadSize;
+  module.attr("BINARY_OPS") = binary_ops();
   bind_attention(module);
   bind_functions(module);
   bind_graph(module);
   bind_kernels(module);
+  bind_timing(module);
   module.def("devices", list_devices);
   module.def("exchange_engine_choice", choose_engines);
 }

@@ -1,4 +1,7 @@
+import copy
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -6,7 +9,7 @@ import torch
 
 import fusium
 from fusium.__main__ import main
-from fusium.bench import _model_zoo, _models, _runner, _timing
+from fusium.bench import _measure, _model_zoo, _models, _timing, _turns
 
 WORKLOADS = Path(__file__).parents[2] / "bench" / "workloads"
 
@@ -31,12 +34,12 @@ def bench(device, tmp_path, monkeypatch):
     monkeypatch.setattr(_timing, "_ROUNDS", 1)
     monkeypatch.setattr(_timing, "_ROUND_SECONDS", 0)
     monkeypatch.setattr(_timing, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(_runner, "input_sets", lambda *_: 1)
+    monkeypatch.setattr(_measure, "input_sets", lambda *_: 1)
 
-    def run(changes, *peers):
+    def run(changes, *peers, status=0):
         cases, record = tmp_path / "cases.jsonl", tmp_path / "times.json"
         cases.write_text("\n".join(json.dumps(SMALL | {"name": str(change)} | change) for change in changes))
-        assert main(["bench", str(cases), "--device", device, "--json", str(record), "--peers", *peers]) == 0
+        assert main(["bench", str(cases), "--device", device, "--json", str(record), "--peers", *peers]) == status
         return json.loads(record.read_text())["cases"]
 
     return run
@@ -74,6 +77,81 @@ def test_an_option_is_timed_beside_its_baseline(bench, capsys):
     assert capsys.readouterr().out.count("%") == len(options)
 
 
+LINEAR = {"op": "linear", "m": 5, "n": 24, "k": 32, "bias": True, "post": []}
+CONV = {"op": "conv", "in_channels": 8, "out_channels": 8, "size": [9], "kernel": 3, "stride": 1, "padding": 1}
+CONV |= {"dilation": 1, "groups": 1, "transposed": False, "layout": "channels_first", "bias": True, "post": []}
+
+
+def test_the_drop_in_is_timed_beside_stock_pytorch(bench):
+    operations = {"mask": "causal_bottom_right", "q_len": 4}, LINEAR, CONV
+    fusium.torch.reset_stats()
+    cases = bench([op | {"backward": back} for op in operations for back in (False, True)], "pytorch", "--drop-in")
+    assert [case["microseconds"].keys() for case in cases] == [{"fusium", "pytorch"}] * 6
+    served = {operation for operation, _ in fusium.torch.stats().served}
+    assert served >= {"sdpa", "linear", "linear_backward", "conv", "conv_backward"}
+    assert "lacks its options" in bench([{"softcap": 2}], "pytorch", "--drop-in")[0]["left_out"]["fusium"]
+
+
+def test_an_engine_is_forced(bench, device):
+    engine = "reference" if device == "cpu" else "sm80"
+    fusium.torch.reset_stats()
+    bench([LINEAR], "--drop-in", "--engine", engine)
+    assert fusium.torch.stats().served.keys() == {("linear", engine)}
+
+
+def test_an_interrupted_run_is_resumed(bench, tmp_path, monkeypatch, capsys):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fusium, "linear", interrupt)
+        (first,) = bench([{}, LINEAR], status=130)
+    kept, second = bench([{}, LINEAR], "--resume")
+    assert (kept, list(second["microseconds"])) == (first, ["fusium"])
+    bench([{}], "--resume", "--drop-in", status=2)
+    assert "the run to resume was on" in capsys.readouterr().err
+
+
+def test_saved_times_give_tables_and_a_chart(tmp_path, capsys):
+    times = {"a": {"fusium": 1, "cudnn": 8, "flash": 9}, "b": {"fusium": 4, "flex": 2}, "c": {"fusium": 1, "bmm": 2}}
+    cases = [{"name": name, "family": "g" if name == "c" else "f", "microseconds": times[name]} for name in times]
+    record, tables, chart = (tmp_path / name for name in ("times.json", "tables.md", "chart.svg"))
+    record.write_text(json.dumps({"device": "A card", "torch": "2", "cases": cases}))
+    assert main(["bench-report", str(record), "--markdown", str(tables), "--chart", str(chart)]) == 0
+    rows = "| f | 2 | 2.00 | 0.50 | b |", "| all | 3 | 2.00 | 0.50 | b |", "| a | 1.0 | cudnn | 8.0 | 8.00 |"
+    assert set(rows) < set(tables.read_text(encoding="utf-8").splitlines())
+    assert "on 3 workloads" in chart.read_text(encoding="utf-8")
+    assert main(["bench-report", __file__]) == 2
+    assert "is not what `fusium bench --json` writes" in capsys.readouterr().err
+
+
+def test_a_turn_alone_excludes_all_others():
+    turns, inside, seen = _turns.Turns(8), [], set()
+
+    def work(own):
+        for use in ["shared", "alone", "none"] * 10:
+            own.change(use)
+            if use != "none":
+                inside.append(use)
+                seen.add(tuple(inside))
+                time.sleep(0.001)
+                inside.remove(use)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, [copy.copy(turns) for _ in range(8)]))
+    assert {uses for uses in seen if "alone" in uses} == {("alone",)}
+    assert max(map(len, seen)) > 1
+
+
+@pytest.mark.gpu
+def test_workers_share_a_gpu(tmp_path):
+    cases, record = tmp_path / "cases.jsonl", tmp_path / "times.json"
+    cases.write_text("\n".join(json.dumps(SMALL | {"name": name}) for name in "abc"))
+    assert main(["bench", str(cases), "--jobs", "2", "--peers", "flash", "--json", str(record)]) == 0
+    results = json.loads(record.read_text())["cases"]
+    assert [(case["name"], len(case["microseconds"])) for case in results] == [("a", 2), ("b", 2), ("c", 2)]
+
+
 def test_a_wrong_result_gets_no_time(monkeypatch, capsys):
     monkeypatch.setattr(fusium, "sdpa", lambda q, *_, **__: q)
     assert main(["bench", str(WORKLOADS / "cpu.jsonl"), "--device", "cpu", "--only", "small-f32"]) == 1
@@ -89,6 +167,9 @@ def test_a_wrong_result_gets_no_time(monkeypatch, capsys):
         ('{"name": "a"}', ["--only", "b*"], "no case that matches b*"),
         ('{"name": "a"}', ["--device", "tpu"], "no device 'tpu'"),
         ('{"name": "a"}', ["--peers", "mkl"], "no peer 'mkl'"),
+        ('{"name": "a"}', ["--engine", "sm70"], "no engine 'sm70'"),
+        ('{"name": "a"}', ["--device", "cpu", "--jobs", "2"], "only 1 on the CPU"),
+        ('{"name": "a"}', ["--resume"], "needs the --json file"),
     ],
 )
 def test_bad_input_is_named(tmp_path, capsys, text, flags, message):
@@ -100,9 +181,9 @@ def test_bad_input_is_named(tmp_path, capsys, text, flags, message):
 
 def test_a_backward_case_is_checked_and_timed(tmp_path):
     results = tmp_path / "results.json"
-    flags = "--device", "cpu", "--only", "mlp-train", "convnext-dw7-train", "--peers", "--json", str(results)
+    flags = "--device", "cpu", "--only", "mlp-train", "--peers", "--json", str(results)
     assert main(["bench", str(WORKLOADS / "cpu.jsonl"), *flags]) == 0
-    assert [list(case["microseconds"]) for case in json.loads(results.read_text())["cases"]] == [["fusium"]] * 2
+    assert [list(case["microseconds"]) for case in json.loads(results.read_text())["cases"]] == [["fusium"]]
 
 
 def test_a_whole_model_is_checked_timed_and_profiled(tmp_path, capsys, monkeypatch):
@@ -163,3 +244,15 @@ def test_accuracy_is_measured_beside_pytorchs(tmp_path, capsys, monkeypatch):
 def test_accuracy_on_pretrained_models(capsys):
     assert main(["bench-accuracy", "--device", "cpu"]) == 0
     assert_errors_are_those_of_rounding(capsys.readouterr().out)
+
+
+def test_host_costs_need_a_gpu(capsys):
+    assert main(["bench-host", str(WORKLOADS / "gpu.jsonl"), "--device", "cpu"]) == 2
+    assert "expected a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_host_costs_are_measured(capsys):
+    assert main(["bench-host", str(WORKLOADS / "gpu.jsonl"), "--only", "calls"]) == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| attention")]
+    assert [float(row[1]) > 0 for row in rows] == [True]

@@ -1,5 +1,1 @@
-"""Times Fusium beside its peers. docs/performance.md gives the method."""
-
-from fusium.bench._runner import run
-
-__all__ = ["run"]
+"""The benchmarks of the `fusium` command. docs/performance.md gives their method."""

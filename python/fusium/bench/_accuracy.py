@@ -62,8 +62,8 @@ def _print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def run_accuracy(device_names: Sequence[str | None], save: Path | None = None, load: Path | None = None) -> None:
-    """Prints a Markdown table, with two columns for each device."""
+def run(device_names: Sequence[str | None], save: Path | None, load: Path | None) -> int:
+    """Is `fusium bench-accuracy`. Prints a Markdown table, with two columns for each device."""
     devices = dict(map(choose_device, device_names))
     pretrained = _load(load) if load else record()
     if save:
@@ -84,3 +84,4 @@ def run_accuracy(device_names: Sequence[str | None], save: Path | None = None, l
         ]
         _print_row(operation, name, *(output for output, _ in cells))
         _print_row(f"{operation}'s gradients", name, *(gradients for _, gradients in cells))
+    return 0

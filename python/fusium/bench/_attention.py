@@ -12,7 +12,7 @@ from fusium._errors import Error
 from fusium._quantized import Quantized, Request
 from fusium.bench._attention_masks import Masking
 from fusium.bench._attention_peers import AttentionPeers
-from fusium.bench._workloads import DTYPES, Call, Contender, Inputs, error_and_limit
+from fusium.bench._workloads import DTYPES, Call, Check, Contender, Inputs, error_and_limit
 
 _SAMPLED_ROWS = 1024
 _OPTIONS = ("v_in_k", "page_size", "packed", "lengths", "sliding", "softcap", "sinks")
@@ -82,20 +82,26 @@ class Attention:
         alone = self.case.get("baseline") or any(self.case.get(option) for option in _OPTIONS)
         return {} if alone else AttentionPeers(self.masking).contenders()
 
-    def error(self, inputs: Inputs, output: Tensor) -> tuple[float, float]:
+    def stock(self, inputs: Inputs) -> Call:
+        if any(self.case.get(field) for field in (*_OPTIONS, "kv_dtype")):
+            raise Error("PyTorch's attention lacks its options, so the drop-in cannot serve it", "unsupported")
+        return AttentionPeers(self.masking).as_models_call(inputs)
+
+    def checker(self, inputs: Inputs) -> Check:
         """Samples the heads of the last KV head, in the first and the last batch entry."""
         group = self.case["heads"] // self.case["kv_heads"]
         heads = slice(-min(group, -(-_SAMPLED_ROWS // self.case["q_len"])), None)
-        samples = []
+        samples, starts = [], _starts(self.masking.q_lengths)
         for batch in {0, self.case["batch"] - 1}:
             length = int(self.masking.q_lengths[batch])
-            rows = torch.arange(length, device=self.device)[:: -(-length // _SAMPLED_ROWS)]
-            start = _starts(self.masking.q_lengths)[batch]
-            result = output[heads, rows + start] if self.case.get("packed") else output[batch, heads, rows]
-            dtypes = self.dtype, torch.float64
-            formulas = (self._formula(inputs, self.masking.bias, (batch, heads, rows), dtype) for dtype in dtypes)
-            samples.append([tensor.flatten() for tensor in (result, *formulas)])
-        return error_and_limit(*map(torch.cat, zip(*samples, strict=True)))
+            samples.append((batch, heads, torch.arange(length, device=self.device)[:: -(-length // _SAMPLED_ROWS)]))
+        plain, exact = (
+            torch.cat([self._formula(inputs, self.masking.bias, sample, dtype) for sample in samples], 1)
+            for dtype in (self.dtype, torch.float64)
+        )
+        if self.case.get("packed"):
+            samples = [(heads, rows + starts[batch]) for batch, heads, rows in samples]  # type: ignore[misc]
+        return lambda output: error_and_limit(torch.cat([output[sample] for sample in samples], 1), plain, exact)
 
     def _random(self, heads: str, length: str, size: str) -> Tensor:
         middle = (length, heads) if self.bshd else (heads, length)

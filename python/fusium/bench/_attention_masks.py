@@ -64,17 +64,19 @@ class Masking:
     @functools.cached_property
     def dense(self) -> Tensor | None:
         """The mask as a model passes it, unless it is a flag."""
-        return self.bias if self.kind == "bias" else self._boolean() if self.kind in _DENSE else None
+        return self.bias if self.kind == "bias" else self.boolean if self.kind in _DENSE else None
 
     @functools.cached_property
     def additive(self) -> Tensor | None:
         """The mask, flag or not, as numbers to add to the scores."""
         if self.rule() is None:
             return self.bias
-        visible = self._boolean()
+        visible = self.boolean
         return torch.zeros_like(visible, dtype=self.dtype).masked_fill(~visible, -torch.inf)
 
-    def _boolean(self) -> Tensor:
+    @functools.cached_property
+    def boolean(self) -> Tensor:
+        """The rule, as a tensor."""
         batches, rows, keys = (torch.arange(self.case[n], device=self.device) for n in ("batch", "q_len", "kv_len"))
         visible: Tensor = self.rule()(batches.view(-1, 1, 1, 1), None, rows.view(1, 1, -1, 1), keys)
         return visible

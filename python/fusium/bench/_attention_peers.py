@@ -8,10 +8,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from fusium.bench import _outside
+from fusium.bench import _outside, _turns
 from fusium.bench._attention_masks import Masking
 from fusium.bench._workloads import Call, Contender, Inputs
 
+_WIDEST_FLEX_HEAD = 256
 _MOST_BYTES = 5 << 30
 """A peer that needs a tensor larger than this is left out, so that the others still fit in memory."""
 
@@ -38,29 +39,36 @@ class AttentionPeers:
         self.masking, self.case = masking, masking.case
 
     def contenders(self) -> dict[str, Contender]:
-        """Returns them by name."""
-        common: dict[str, Contender] = {"pytorch": self._pytorch, "bmm": lambda inputs: self._bmm(_repeated(inputs))}
-        if self.case["heads"] > self.case["kv_heads"]:
-            common["bmm-folded"] = self._bmm
-        if self.masking.device.type == "cpu":
-            return common | {"onnxruntime": self._onnxruntime, "openvino": self._openvino}
-        return common | {
+        """Returns them by name, the likely winners first."""
+        peers: dict[str, Contender] = {
             "cudnn": functools.partial(self._backend, SDPBackend.CUDNN_ATTENTION),
             "flash": functools.partial(self._backend, SDPBackend.FLASH_ATTENTION),
             "efficient": lambda inputs: self._backend(SDPBackend.EFFICIENT_ATTENTION, _repeated(inputs)),
             "flex": lambda inputs: functools.partial(self._compiled_flex, *inputs[:3]),
         }
+        if self.masking.device.type == "cpu":
+            peers = {"onnxruntime": self._onnxruntime, "openvino": self._openvino}
+        peers |= {"pytorch": self._pytorch, "bmm": lambda inputs: self._bmm(_repeated(inputs))}
+        return peers | ({"bmm-folded": self._bmm} if self.case["heads"] > self.case["kv_heads"] else {})
+
+    def as_models_call(self, inputs: Inputs) -> Call:
+        """Models pass a bottom-right causal mask as a dense one."""
+        return self._sdpa(inputs, self.masking.boolean if self.masking.causal == "bottom_right" else self.masking.dense)
 
     def _pytorch(self, inputs: Inputs) -> Call:
+        if self.masking.causal == "bottom_right":
+            return self._sdpa(inputs, causal_lower_right(self.case["q_len"], self.case["kv_len"]))
+        return self._sdpa(inputs, self.masking.dense)
+
+    def _sdpa(self, inputs: Inputs, mask: torch.Tensor | None) -> Call:
         q, k, v = inputs[:3]
-        causal = self.masking.causal
         return functools.partial(
             torch.nn.functional.scaled_dot_product_attention,
             q,
             k,
             v,
-            causal_lower_right(q.shape[2], k.shape[2]) if causal == "bottom_right" else self.masking.dense,
-            is_causal=causal == "top_left",
+            mask,
+            is_causal=self.masking.causal == "top_left",
             enable_gqa=q.shape[1] != k.shape[1],
         )
 
@@ -91,7 +99,10 @@ class AttentionPeers:
 
     @functools.cached_property
     def _compiled_flex(self) -> Any:
-        torch.compiler.reset()
+        if max(self.case["head_dim"], self.case["v_dim"]) > _WIDEST_FLEX_HEAD:
+            raise NotImplementedError(
+                f"it is not tried on heads above {_WIDEST_FLEX_HEAD}, which it is slow to compile"
+            )
         options: dict[str, Any] = {"enable_gqa": True}
         if (rule := self.masking.rule()) is not None:
             batch = self.case["batch"] if self.masking.kind == "padding" else None
@@ -100,7 +111,7 @@ class AttentionPeers:
         if self.masking.bias is not None:
             bias = self.masking.bias
             options["score_mod"] = lambda score, batch, head, row, key: score + bias[0, head, row, key]
-        return functools.partial(torch.compile(flex_attention, dynamic=False), **options)
+        return functools.partial(_turns.compiled(flex_attention), **options)
 
     def _outside_masks(self) -> list[torch.Tensor]:
         """The additive mask with all its rows, unless there is none or a flag can say the same."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusium._cases import Case
 from fusium._errors import Error
 from fusium.bench._attention import Attention
-from fusium.bench._workloads import Call, Contender, Inputs, error_and_limit
+from fusium.bench._workloads import Call, Check, Contender, Inputs, check_gradients
 
 _FORWARD_ONLY = ("kv_dtype", "page_size", "packed", "v_in_k", "onnxruntime", "openvino")
 """Fields and peers."""
@@ -23,7 +23,6 @@ class AttentionTraining(Attention):
             raise Error(f"case {case.name!r} has {field}, which is not timed with a backward pass", "unsupported")
         super().__init__(case, device)
         self._bias = [] if self.masking.bias is None else [self.masking.bias.requires_grad_()]
-        self._expected: list[list[Tensor]] = []
 
     def make_inputs(self) -> Inputs:
         q, k, v = (tensor.requires_grad_() for tensor in super().make_inputs())
@@ -36,12 +35,14 @@ class AttentionTraining(Attention):
         forward = super().peers().items()
         return {name: functools.partial(self._both_passes, peer) for name, peer in forward if name not in _FORWARD_ONLY}
 
-    def error(self, inputs: Inputs, output: Any) -> tuple[float, float]:
-        """Samples all that belongs to the last KV head of the last batch entry, and returns the worst gradient's."""
-        if not self._expected:
-            self._expected = [self._sample(self._formula_gradients(inputs, t)) for t in (self.dtype, torch.float64)]
-        errors = map(error_and_limit, self._sample(output), *self._expected)
-        return max(errors, key=lambda pair: (not pair[0] <= pair[1], pair[0] / pair[1]))
+    def stock(self, inputs: Inputs) -> Call:
+        return self._both_passes(super().stock, inputs)
+
+    def checker(self, inputs: Inputs) -> Check:
+        """Samples all that belongs to the last KV head of the last batch entry."""
+        dtypes = self.dtype, torch.float64
+        check = check_gradients(*(self._sample(self._formula_gradients(inputs, dtype)) for dtype in dtypes))
+        return lambda gradients: check(self._sample(gradients))
 
     def _both_passes(self, forward: Contender, inputs: Inputs) -> Call:
         """All of the forward pass is inside the time, since autograd has to follow it."""

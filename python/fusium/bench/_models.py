@@ -3,10 +3,10 @@
 import contextlib
 import copy
 import dataclasses
-import json
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from json import dumps
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,8 @@ def _cast(model: nn.Module, inputs: Sequence[Tensor], dtype: torch.dtype) -> tup
 def _step(model: nn.Module, inputs: Sequence[Tensor], mode: str) -> Step:
     """Returns the call to time, whose results are the output or the gradients."""
     if mode != "train":
-        run: Any = torch.compile(model.eval()) if mode == "compiled" else model.eval()
-        return torch.no_grad()(lambda: [run(*inputs)])
+        forward: Any = torch.compile(model.eval()) if mode == "compiled" else model.eval()
+        return torch.no_grad()(lambda: [forward(*inputs)])
     optimizer = torch.optim.SGD(model.train().parameters(), lr=0)  # Every step does the same work.
 
     def train() -> list[Tensor]:
@@ -133,24 +133,19 @@ def _report(name: str, mode: str, sides: dict[str, _Side]) -> dict[str, Any]:
     return record
 
 
-def run_models(
-    models: Sequence[str],
-    modes: Sequence[str],
-    device_name: str | None = None,
-    json_path: Path | None = None,
-    timed: bool = True,
-    profiled: bool = False,
+def run(
+    models: Sequence[str], modes: Sequence[str], device: str | None, json: Path | None, profile: bool, check: bool
 ) -> int:
-    """Prints a line for each model and mode. Returns 1 if any of Fusium's results was wrong, and otherwise 0."""
+    """Is `fusium bench-models`. Returns 1 if any of Fusium's results was wrong, and otherwise 0."""
     for what, names, known in (("model", models, MODELS), ("mode", modes, MODES)):
         for name in set(names) - set(known):
             raise Error(f"there is no {what} {name!r}; expected some of {', '.join(known)}")
-    device, title = choose_device(device_name)
+    chosen, title = choose_device(device)
     records = []
     for name in models or MODELS:
         for mode in modes:
-            records.append(_report(name, mode, _measure(name, mode, device, timed, profiled)))
-            if json_path:
+            records.append(_report(name, mode, _measure(name, mode, chosen, not check, profile)))
+            if json:
                 whole = {"device": title, "torch": torch.__version__, "models": records}
-                json_path.write_text(json.dumps(whole, indent=1) + "\n")
+                json.write_text(dumps(whole, indent=1) + "\n")
     return int(not all(record["right"] for record in records))

@@ -1,6 +1,7 @@
 """The CPU peers outside PyTorch. Making their operands contiguous f32 is outside their time."""
 
 import importlib
+import sys
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -56,9 +57,15 @@ def onnxruntime(nodes: Sequence[OnnxNode], inputs: Sequence[torch.Tensor], const
     return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
+def _openvino() -> Any:
+    """Its import would report to Intel, unless the package for that seems to be missing."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    return importlib.import_module("openvino")
+
+
 def _run_openvino(model: Any, feed: dict[str, Any], dtype: torch.dtype) -> Call:
     """bf16 is computed as such where the processor can."""
-    core = importlib.import_module("openvino").Core()
+    core = _openvino().Core()
     bf16 = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     settings = {"INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
@@ -68,7 +75,7 @@ def _run_openvino(model: Any, feed: dict[str, Any], dtype: torch.dtype) -> Call:
 
 def openvino(build: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Call:
     """Returns a call that runs build(opset, *parameters)."""
-    library, ops = importlib.import_module("openvino"), importlib.import_module("openvino.opset13")
+    library, ops = _openvino(), importlib.import_module("openvino.opset13")
     feed = _arrays(inputs)
     parameters = [ops.parameter(array.shape, library.Type.f32) for array in feed.values()]
     return _run_openvino(library.Model([build(ops, *parameters)], parameters), feed, inputs[0].dtype)
@@ -77,4 +84,4 @@ def openvino(build: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Call:
 def openvino_from_onnx(nodes: Sequence[OnnxNode], inputs: Sequence[torch.Tensor], constants: Container[int]) -> Call:
     """Returns a call that runs a chain of nodes."""
     model, feed = _onnx_model(nodes, inputs, constants)
-    return _run_openvino(importlib.import_module("openvino").Core().read_model(model), feed, inputs[0].dtype)
+    return _run_openvino(_openvino().Core().read_model(model), feed, inputs[0].dtype)

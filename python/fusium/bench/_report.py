@@ -1,86 +1,103 @@
-"""Results, as a table and as a chart."""
+"""A run's results as tables, for the terminal and in Markdown."""
 
-import statistics
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from matplotlib.figure import Figure
-from rich.table import Table
+from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
+from fusium.bench._results import Record, Result, mean_ratio
 
-@dataclass
-class Result:
-    """What became of one case."""
-
-    name: str
-    family: str
-    microseconds: dict[str, float] = field(default_factory=dict)
-    """By contender, "fusium" and any "baseline" included. Only results that passed their check are timed."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Why a contender has no time."""
-    wrong: bool = False
-    """Whether Fusium's result broke the accuracy rule."""
-
-    @property
-    def best_peer(self) -> str | None:
-        return min(self.microseconds.keys() - {"fusium", "baseline"}, key=self.microseconds.__getitem__, default=None)
-
-    @property
-    def ratio(self) -> float | None:
-        """The best peer's time over Fusium's."""
-        return self.microseconds[self.best_peer] / self.microseconds["fusium"] if self.best_peer else None
-
-    @property
-    def cost(self) -> float | None:
-        """What the case's options add to the time of its baseline, as a fraction of that."""
-        return (
-            self.microseconds["fusium"] / self.microseconds["baseline"] - 1 if "baseline" in self.microseconds else None
-        )
+Row = dict[str, str]
+"""Cells by heading."""
+_HEADINGS = (
+    "Family",
+    "Case",
+    "Fusium, µs",
+    "Best peer",
+    "Peer, µs",
+    "Ratio",
+    "Baseline, µs",
+    "Cost",
+    "Cases",
+    "Mean",
+    "Lowest",
+    "Lowest case",
+)
+_WORDS = "Family", "Case", "Best peer", "Lowest case"
 
 
-def table(results: Sequence[Result], title: str) -> Table:
-    """Returns a row for each case, and each family's geometric mean."""
-    with_peers = any(result.cost is None or result.ratio for result in results)
-    rows = Table("case", "Fusium us", *(("best peer", "peer us", "ratio") if with_peers else ()), title=Text(title))
-    if any(result.cost is not None for result in results):
-        rows.add_column("baseline us", justify="right")
-        rows.add_column("cost", justify="right")
-    for column in (1, 3, 4) if with_peers else (1,):
-        rows.columns[column].justify = "right"
-    families = defaultdict(list)
-    for result in results:
-        families[result.family].append(result)
-    for family, members in families.items():
-        for result in members:
-            times, peer = result.microseconds, result.best_peer
-            if "fusium" not in times:
-                rows.add_row(Text(result.name), "WRONG" if result.wrong else "skipped", Text(result.left_out["fusium"]))
-                continue
-            comparison = (peer, f"{times[peer]:.1f}", f"{result.ratio:.2f}") if peer else ("", "", "")
-            cost = () if result.cost is None else (f"{times['baseline']:.1f}", f"{result.cost:+.0%}")
-            rows.add_row(Text(result.name), f"{times['fusium']:.1f}", *(comparison if with_peers else ()), *cost)
-        if ratios := [result.ratio for result in members if result.ratio]:
-            mean = f"{statistics.geometric_mean(ratios):.2f}"
-            rows.add_row(Text(family), "", f"mean of {len(ratios)}", "", mean, style="bold")
-        rows.add_section()
-    return rows
+def _case_row(result: Result) -> Row:
+    times, peer = result.microseconds, result.best_peer
+    if "fusium" not in times:
+        return {"Case": result.name, "Fusium, µs": "WRONG" if result.wrong else "skipped"}
+    row = {"Case": result.name, "Fusium, µs": f"{times['fusium']:.1f}"}
+    if peer:
+        row |= {"Best peer": peer, "Peer, µs": f"{times[peer]:.1f}", "Ratio": f"{result.ratio:.2f}"}
+    if result.cost is not None:
+        row |= {"Baseline, µs": f"{times['baseline']:.1f}", "Cost": f"{result.cost:+.0%}"}
+    return row
 
 
-def draw_chart(results: Sequence[Result], title: str, path: Path) -> None:
-    """Draws a bar for each case that has a ratio."""
-    bars = [(result, result.ratio) for result in results if result.ratio]
-    figure = Figure(figsize=(8, 1.2 + 0.25 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    for family in dict.fromkeys(result.family for result, _ in bars):
-        places = [i for i, (result, _) in enumerate(bars) if result.family == family]
-        axes.bar_label(axes.barh(places, [bars[i][1] for i in places], label=family), fmt="%.2f", padding=2)
-    axes.set_yticks(range(len(bars)), [result.name for result, _ in bars], parse_math=False)
-    axes.set(title=title, xlabel="best peer's time / Fusium's time", ylim=(len(bars), -1))
-    axes.margins(x=0.08)
-    axes.axvline(1, color="black", linewidth=0.8)
-    if bars:
-        figure.legend(loc="outside right upper")
-    figure.savefig(path)
+def _family_row(family: str, members: Sequence[Result]) -> Row:
+    lowest = min(members, key=lambda result: result.ratio or 0)
+    row = {"Family": family, "Cases": str(len(members)), "Mean": f"{mean_ratio(members):.2f}"}
+    return row | {"Lowest": f"{lowest.ratio:.2f}", "Lowest case": lowest.name}
+
+
+def _tables(record: Record) -> list[list[Row]]:
+    """Returns a row for each case and then, if there are ratios, one for each family and one for all."""
+    cases = [_case_row(result) for members in record.families().values() for result in members]
+    rated = [result for result in record.cases if result.ratio]
+    if not rated:
+        return [cases]
+    families = [_family_row(*family) for family in record.families(rated=True).items()]
+    return [cases, [*families, _family_row("all", rated)]]
+
+
+def _headings(rows: Sequence[Row]) -> list[str]:
+    return [heading for heading in _HEADINGS if any(heading in row for row in rows)]
+
+
+def _for_terminal(rows: Sequence[Row]) -> Table:
+    headings = _headings(rows)
+    table = Table(*(Column(heading, justify="left" if heading in _WORDS else "right") for heading in headings))
+    for row in rows:
+        table.add_row(*(Text(row.get(heading, "")) for heading in headings))
+    return table
+
+
+def _in_markdown(rows: Sequence[Row]) -> str:
+    headings = _headings(rows)
+    rules = ["---" if heading in _WORDS else "---:" for heading in headings]
+    lines = [headings, rules, *([row.get(heading, "") for heading in headings] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _omissions(record: Record) -> list[str]:
+    """Returns each of Fusium's, and a line for each peer."""
+    lines = [f"{result.name}: {result.left_out['fusium']}" for result in record.cases if "fusium" in result.left_out]
+    for peer in sorted({name for result in record.cases for name in result.left_out} - {"fusium"}):
+        missed = [result for result in record.cases if peer in result.left_out]
+        lines.append(f"{peer} has no time for {len(missed)} case(s); {missed[0].name}: {missed[0].left_out[peer]}")
+    return lines
+
+
+def report(record: Record, markdown: Path | None, chart: Path | None) -> int:
+    """Prints the tables, and writes the files. Returns 1 if any of Fusium's results was wrong, and otherwise 0."""
+    tables = _tables(record)
+    print(*_omissions(record), record.title, sep="\n")
+    Console().print(*map(_for_terminal, tables))
+    if markdown:
+        markdown.write_text("\n".join([f"{record.title}.\n", *map(_in_markdown, reversed(tables))]), encoding="utf-8")
+    if chart:
+        from fusium.bench._chart import draw_chart  # noqa: PLC0415 (Matplotlib takes seconds to import)
+
+        draw_chart(record, chart)
+    return int(any(result.wrong for result in record.cases))
+
+
+def run(json: Path, markdown: Path | None, chart: Path | None) -> int:
+    """Is `fusium bench-report`."""
+    return report(Record.load(json), markdown, chart)

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import fusium
 from fusium._cases import Case
-from fusium.bench import _outside
-from fusium.bench._workloads import DTYPES, Call, Contender, Inputs, error_and_limit
+from fusium.bench import _outside, _turns
+from fusium.bench._workloads import DTYPES, Call, Check, Contender, Inputs, error_and_limit
 
 _SAMPLED_ROWS = 256
 _BINARY = ("add", "mul")
@@ -67,12 +67,15 @@ class Weighted:
         return functools.partial(fusium.conv, *arguments, **self.options, transposed=self.transposed, post=post)
 
     def peers(self) -> dict[str, Contender]:
-        peers: dict[str, Contender] = {"pytorch": lambda inputs: functools.partial(self._formula, *inputs)}
+        peers: dict[str, Contender] = {"pytorch": self.stock}
         if self.device.type == "cpu":
             return peers | {"onednn": self._onednn, "onnxruntime": self._onnxruntime, "openvino": self._openvino}
         return peers | {"cudnn": self._cudnn, "inductor": lambda inputs: functools.partial(self._compiled, *inputs)}
 
-    def error(self, inputs: Inputs, output: Tensor) -> tuple[float, float]:
+    def stock(self, inputs: Inputs) -> Call:
+        return functools.partial(self._formula, *inputs)
+
+    def checker(self, inputs: Inputs) -> Check:
         rows = slice(-1 if self.spatial else -_SAMPLED_ROWS, None)
         sample = [t if 0 < i < self.count else t[rows] for i, t in enumerate(inputs)]
 
@@ -83,7 +86,8 @@ class Weighted:
             return self._apply_post(product.to(dtype), [t.to(dtype) for t in tensors[self.count :]])
 
         rounded = [*map(to_tf32, sample[:2]), *sample[2:]] if self.tf32 else sample
-        return error_and_limit(output[rows], formula(rounded, self.dtype), formula(sample, torch.float64))
+        plain, exact = formula(rounded, self.dtype), formula(sample, torch.float64)
+        return lambda output: error_and_limit(output[rows], plain, exact)
 
     def _product(self, *tensors: Tensor) -> Tensor:
         name = f"conv{'_transpose' if self.transposed else ''}{self.spatial}d" if self.spatial else "linear"
@@ -101,8 +105,7 @@ class Weighted:
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Tensor]:
-        torch.compiler.reset()
-        return torch.compile(self._formula, dynamic=False, mode=None if self.spatial else "max-autotune-no-cudagraphs")
+        return _turns.compiled(self._formula, "default" if self.spatial else "max-autotune-no-cudagraphs")
 
     def _per_axis(self, *keys: str) -> list[list[int]]:
         return [[self.options[key]] * self.spatial for key in keys]

@@ -9,7 +9,7 @@ from fusium._cases import Case
 from fusium._errors import Error
 from fusium._options import geometry
 from fusium.bench._weighted import Weighted, to_tf32
-from fusium.bench._workloads import Benchmark, Call, Contender, Inputs, error_and_limit
+from fusium.bench._workloads import Benchmark, Call, Check, Contender, Inputs, check_gradients
 from fusium.torch._operators import weighted_backward
 
 
@@ -33,15 +33,21 @@ class WeightedBackward(Weighted):
     def peers(self) -> dict[str, Contender]:
         return {"pytorch": lambda inputs: lambda: self._gradients(*inputs)}
 
-    def error(self, inputs: Inputs, output: Sequence[Tensor]) -> tuple[float, float]:  # type: ignore[override]
+    def stock(self, inputs: Inputs) -> Call:
+        """Is both passes, since only autograd leads to the drop-in's backward pass of a linear layer."""
+        dy, x, weight = inputs
+        bias = dy.new_zeros(dy.shape[1])
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, weight, bias)[: self.count]]
+        return torch.enable_grad()(lambda: torch.autograd.grad(self._product(*leaves), leaves, dy))
+
+    def checker(self, inputs: Inputs) -> Check:
         def formula(tensors: Sequence[Tensor]) -> list[Tensor]:
             with torch.backends.cudnn.flags(enabled=False):
                 return self._gradients(*(t.double() for t in tensors))
 
         exact = formula(inputs)
         plain = formula([to_tf32(t) for t in inputs]) if self.tf32 else exact
-        errors = [error_and_limit(o, p.to(self.dtype), e) for o, p, e in zip(output, plain, exact, strict=True)]
-        return max(errors, key=lambda pair: pair[0] / pair[1] if pair[0] >= 0 else torch.inf)  # NaN is the worst.
+        return check_gradients([gradient.to(self.dtype) for gradient in plain], exact)
 
     def _gradients(self, dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
         """Calls what PyTorch's autograd calls."""

@@ -11,6 +11,7 @@ from fusium import _native
 from fusium._arrays import Arrays
 from fusium._attention import Settings
 from fusium._errors import Error
+from fusium._native import MAX_HEAD_SIZE
 from fusium.torch import _attention_gradients, _attention_operators
 from fusium.torch._attention_operators import flattened
 from fusium.torch._host import TORCH
@@ -19,7 +20,6 @@ from fusium.torch._stats import SERVED
 from fusium.torch._tensors import seed_tensor, wants_gradient
 
 _MASK_COLUMNS = 256
-_MAX_HEAD = 576
 _MATH = SDPBackend.MATH.value
 
 
@@ -156,8 +156,8 @@ def _trace(*args: Any, **kwargs: Any) -> Tensor:
     """What is traced cannot be handed back later, so this refuses what the engines would."""
     arrays, settings, enable_gqa = _translate(*args, **kwargs)
     q, v = arrays["q"], arrays["v"]
-    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32) or max(q.shape[-1], v.shape[-1]) > _MAX_HEAD:
-        raise Error(f"sdpa: it is not in f16, bf16 or f32, or has heads above {_MAX_HEAD}", "unsupported")
+    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32) or max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
+        raise Error(f"sdpa: it is not in f16, bf16 or f32, or has heads above {MAX_HEAD_SIZE}", "unsupported")
     count = 3 if wants_gradient(*arrays.values()) else 1
     if settings[-1] != 0:
         arrays["seed"] = seed_tensor(q, None)

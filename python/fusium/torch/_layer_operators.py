@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusium._native import Layout
 from fusium.torch._direct_calls import call_directly
-from fusium.torch._layers import BIAS, WEIGHT, run_gradient, run_layer, stand_in
+from fusium.torch._layers import WEIGHT, gradient_result, run_gradient, run_layer, stand_in
 from fusium.torch._operators import _weighted_result
 
 _parse = functools.cache(json.loads)
@@ -28,11 +28,11 @@ def _layer_result(x: Tensor, weight: Tensor, bias: Tensor | None, operands: list
 
 
 def _conv_gradient_result(dy: Tensor, x: Tensor, weight: Tensor, which: int, geometry: str) -> Tensor:
-    return dy.new_empty(dy.shape[1]) if which == BIAS else torch.empty_like((x, weight)[which])
+    return gradient_result(which, dy, x, weight)
 
 
 def _conv_gradient(dy: Tensor, x: Tensor, weight: Tensor, which: int, geometry: str) -> Tensor:
-    return run_gradient(which, dy, x, weight, _parse(geometry), _conv_gradient_result(dy, x, weight, which, geometry))
+    return run_gradient(which, dy, x, weight, _parse(geometry), gradient_result(which, dy, x, weight))
 
 
 def _weight_gradient(dy_transposed: Tensor, x: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Runs and counts the drop-in's linear layers and convolutions."""
+"""Linear layers, convolutions and their gradients on plain tensors. The drop-in's calls, `run_*`, are counted."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusium import _native
@@ -9,10 +10,26 @@ from fusium._errors import Error
 from fusium._options import Geometry, PostOps
 from fusium.torch._frozen import FROZEN
 from fusium.torch._host import TORCH
-from fusium.torch._operators import allows_tf32
 from fusium.torch._stats import SERVED
 
 X, WEIGHT, BIAS = range(3)
+
+
+def allows_tf32(x: Tensor, geometry: Geometry | None) -> bool:
+    """Says what PyTorch's settings say for a convolution or, without a geometry, for a matrix product."""
+    if x.dtype != torch.float32 or not x.is_cuda:
+        return False
+    return torch._C._get_fp32_precision_getter("cuda", "matmul" if geometry is None else "conv") == "tf32"
+
+
+def gradient(which: int, dy: Tensor, x: Tensor, weight: Tensor, geometry: Geometry | None, out: Any) -> list[Any]:
+    """Returns the gradient of X, WEIGHT or BIAS, and the engine's name."""
+    return _native.weighted_gradient(TORCH, which, dy, x, weight, geometry, allows_tf32(dy, geometry), out)
+
+
+def gradient_result(which: int, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Allocates an operator's gradient, by a rule that holds for symbolic sizes too."""
+    return dy.new_empty(dy.shape[1 - weight.dim()]) if which == BIAS else torch.empty_like((x, weight)[which])
 
 
 def run_layer(
@@ -44,7 +61,7 @@ def run_gradient(
     out: Tensor | _native.Layout | None = None,
 ) -> Tensor:
     """Returns the gradient of X, WEIGHT or BIAS, by default laid out like it."""
-    result, engine = _native.weighted_gradient(TORCH, which, dy, x, weight, geometry, allows_tf32(dy, geometry), out)
+    result, engine = gradient(which, dy, x, weight, geometry, out)
     SERVED["linear_backward" if geometry is None else "conv_backward", engine] += 1
     return result  # type: ignore[no-any-return]
 

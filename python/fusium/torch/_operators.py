@@ -10,13 +10,7 @@ from fusium._errors import Error
 from fusium._options import BINARY, Geometry, PostOps
 from fusium.torch import _post_operators
 from fusium.torch._host import TORCH
-
-
-def allows_tf32(x: Tensor, geometry: Geometry | None) -> bool:
-    """Says what PyTorch's settings say for a convolution or, without a geometry, for a matrix product."""
-    if x.dtype != torch.float32 or not x.is_cuda:
-        return False
-    return torch._C._get_fp32_precision_getter("cuda", "matmul" if geometry is None else "conv") == "tf32"
+from fusium.torch._layers import BIAS, WEIGHT, X, allows_tf32, gradient, gradient_result
 
 
 def trace_weighted(
@@ -121,11 +115,6 @@ def _(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     return [_weighted_result(x, weight, rest[4:11] if rest[4] else None, rest[11]) for _ in range(1 + len(rest[12]))]
 
 
-def _gradient_results(x: Tensor, weight: Tensor, channels: int, wanted: list[bool]) -> list[Tensor]:
-    results = [torch.empty_like(tensor) for tensor, needed in zip((x, weight), wanted, strict=False) if needed]
-    return [*results, x.new_empty(channels)] if wanted[2] else results
-
-
 @torch.library.custom_op("fusium::weighted_backward", mutates_args=())
 def weighted_backward(
     dy: Tensor,
@@ -142,16 +131,16 @@ def weighted_backward(
 ) -> list[Tensor]:
     """Returns those that are wanted of the gradients of x, the weight and the bias."""
     geometry = (stride, before, after, dilation, extra, groups, transposed) if stride else None
-    results = _gradient_results(x, weight, dy.shape[1 - weight.dim()], wanted)
-    tf32 = allows_tf32(x, geometry)
-    for which, out in zip([i for i in range(3) if wanted[i]], results, strict=True):
-        _native.weighted_gradient(TORCH, which, dy, x, weight, geometry, tf32, out)
-    return results
+    return [
+        gradient(which, dy, x, weight, geometry, gradient_result(which, dy, x, weight))[0]
+        for which in (X, WEIGHT, BIAS)
+        if wanted[which]
+    ]
 
 
 @weighted_backward.register_fake
 def _(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], *_geometry: Any) -> list[Tensor]:
-    return _gradient_results(x, weight, dy.shape[1 - weight.dim()], wanted)
+    return [gradient_result(which, dy, x, weight) for which in (X, WEIGHT, BIAS) if wanted[which]]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -17,6 +17,7 @@ from fusium._quantized import Format
 from fusium.torch import _attention_gradients, _attention_operators, _operators
 from fusium.torch._attention_operators import flattened
 from fusium.torch._host import TORCH, TorchHost
+from fusium.torch._layers import allows_tf32
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -156,7 +157,7 @@ def weighted(
     array = weight.array if isinstance(weight, Constant) else weight
     if _all_plain(x, array, *operands, x if bias is None else bias) and (out is None or _all_plain(out)):
         weight = weight if weight is array else weight.native
-        tf32 = _operators.allows_tf32(x, geometry)
+        tf32 = allows_tf32(x, geometry)
         result = _native.weighted(TORCH, x, weight, bias, ops, operands, geometry, tf32, out)[0]
         if out is not None:
             torch.autograd.graph.increment_version(out)
