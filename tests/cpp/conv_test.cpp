@@ -157,7 +157,8 @@ class LargeConv : public Conv {};
 TEST_P(LargeConv, OnGpu) {
   REQUIRE_GPU();
   prepare();
-  for_each_gpu_target([&](const Target& target) { EXPECT_TRUE(check(target) || target.engine == "sm90"); });
+  const bool banded = GetParam().name.starts_with("banded");
+  for_each_gpu_target([&](const Target& target) { EXPECT_TRUE(check(target) || (banded && target.engine == "sm90")); });
 }
 
 TEST_P(LargeConv, ReachesItsKernel) {

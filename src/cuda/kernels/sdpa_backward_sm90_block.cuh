@@ -195,10 +195,10 @@ struct BackwardBlock {
     return static_cast<State>(uniform(static_cast<int>(piece_note(round).state)));
   }
 
-  /// For dQ's sake, in a slot of keys that begins `offset` rows into its piece.
+  /// For the sake of dQ and the mask's gradient, in a slot of keys that begins `offset` rows into its piece.
   static FUSIUM_DEVICE void clear_kept(const SdpaBackwardCommon& c, KeptSlot slot, const GradientPiece& piece,
                                        int offset, int warpgroup) {
-    if ((C.relays || C.adds_dq) && ragged(c)) {
+    if ((C.relays || C.adds_dq || C.adds_mask) && ragged(c)) {
       slot.clear_outside(uniform(piece.written.begin) + offset, {uniform(piece.live.begin), uniform(piece.live.end)},
                          warpgroup);
     }

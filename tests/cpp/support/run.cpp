@@ -18,8 +18,9 @@ Memory memory_of(const Buffer& buffer, const HostTensor& tensor) {
   return {static_cast<const std::byte*>(buffer.data()) + tensor.start(), tensor.desc().bytes()};
 }
 
-bool may_add_in_any_order(const Graph& graph, const Target& target) {
+bool may_add_in_any_order(const Graph& graph, const Tensor& output, const Target& target) {
   return target.device.kind() != DeviceKind::cpu &&
+         (output.name().ends_with("dq") || output.name().ends_with("d_mask")) &&
          std::ranges::any_of(detail::lower(detail::state_of(graph)), [](const detail::Call& call) {
            const auto* backward = std::get_if<SdpaBackwardProblem>(&call.problem);
            return backward != nullptr && !backward->deterministic;
@@ -84,8 +85,9 @@ bool run(const Graph& graph, const Target& target, const HostBindings& inputs, c
     if (host->storage() != results[i]) {
       const std::vector<double> second = host->values();
       host->storage() = results[i];
-      EXPECT_TRUE(may_add_in_any_order(graph, target)) << tensor.name() << " differs between runs";
-      EXPECT_LE(relative_error(second, host->values()), 0x1p-9) << tensor.name() << " differs by more than rounding";
+      EXPECT_TRUE(may_add_in_any_order(graph, tensor, target)) << tensor.name() << " differs between runs";
+      EXPECT_LE(relative_error(second, host->values()), host->desc().dtype == DType::f32 ? 3e-6 : 0x1p-9)
+          << tensor.name() << " differs by more than rounding";
     }
     EXPECT_TRUE(host->surroundings_intact()) << "memory around " << tensor.name() << " was written";
   }

@@ -77,6 +77,7 @@ std::vector<SdpaCase> masks() {
       train("only_d_mask", bf16, {4, 2, 2, 49, 49}, {mask({all, kLikeQ, "hqk", bias}), only("m"), deterministic()}),
       train("small_bias", bf16, {37, 2, 2, 49, 56}, {mask({all, kLikeQ, "hqk", bias})}),
       train("aligned_bias", bf16, {2, 2, 1, 200, 392}, {mask({blocks, kLikeQ, "hqk", bias})}),
+      train("wide_bias", bf16, {2, 2, 2, 200, 200, 256}, {mask({all, kLikeQ, "hqk", bias})}),
       train("deterministic_bias", bf16, {9, 2, 2, 140, 270}, {mask({all, kLikeQ, "hqk", bias}), deterministic()}),
       train("lowest_rows", f32, {1, 2, 2, 140, 270}, {mask({corner, kF32, "qk", zero, true})}),
       train("lowest_causal", bf16, {2, 1, 1, 400, 400}, {mask({left_padding, kLikeQ, "bk", zero, true}), kTopLeft}),
@@ -111,6 +112,10 @@ std::vector<SdpaCase> sequences() {
   return {
       train("lengths", bf16, {4, 2, 1, 200, 300},
             {q_lengths({200, 70, 0, 131}), kv_lengths({233, 40, 300, 0}, s64), kBottomRight, through_lse}),
+      train("lengths_bias_no_dq", bf16, {2, 2, 2, 100, 100},
+            {kv_lengths({100, 40}), mask({all, kLikeQ, "hqk", Shown::bias}), only("kvm")}),
+      train("lengths_wide_bias_no_dq", f16, {2, 2, 2, 100, 100, 192},
+            {kv_lengths({100, 40}), mask({all, kLikeQ, "hqk", Shown::bias}), only("vm")}),
       train("packed", bf16, {6, 2, 2, 600, 600}, {offsets({3, 3, 300, 301, 440, 440, 571}), kTopLeft, laid_out(bshd)}),
       train("packed_cross", f32, {4, 4, 2, 300, 700},
             {q_offsets({0, 140, 141, 200, 290}, s64), kv_offsets({9, 309, 650, 650, 690}), dropout(0.2), sinks()}),
