@@ -1,5 +1,9 @@
 #include "cuda/sdpa_mask_gradient_planning.hpp"
 
+#include <fmt/format.h>
+
+#include "cuda/sdpa_backward_mma.hpp"
+
 namespace fusium::cuda {
 
 std::optional<MaskGradient> MaskGradient::plan(const BackwardFrame& frame, int rows, int keys, int blocks,
@@ -46,6 +50,22 @@ void MaskGradient::finish(Program& program) const {
   const bool vectors = p.d_mask && p.d_mask->strides.column == 1 &&
                        whole_vectors({p.d_mask->strides, p.d_mask->alignment}, p.forward.kv_len, dtype_);
   GradientParts::join(d_mask_, {}, dtype_, vectors, program);
+}
+
+void add_mma_mask_gradient(const BackwardFrame& frame, const GpuInfo& gpu, Program& program) {
+  SdpaBackwardSm80Config c = mma_config(frame.problem(), Kept::queries, false, gpu);
+  c.streamed = c.chunk;
+  c.stages = 1;
+  const auto gradient = MaskGradient::plan(frame, c.kept(), c.streamed, 2 * gpu.multiprocessors, program);
+  if (!gradient) return;
+  program.add({.name = "sdpa_mask_gradient_sm80",
+               .type = fmt::format("SdpaMaskGradientSm80<{}, {}, {}>", to_string(frame.problem().forward.dtype),
+                                   to_string(gradient->type()), source_of(c))},
+              {.blocks = gradient->blocks(),
+               .threads = 32 * c.warps,
+               .shared_bytes = greater(c.shared_bytes(), gradient->shared_bytes())},
+              [gradient = *gradient](const Arguments& arguments) { return gradient.bind(arguments); });
+  gradient->finish(program);
 }
 
 }  // namespace fusium::cuda

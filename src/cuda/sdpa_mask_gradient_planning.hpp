@@ -30,4 +30,7 @@ class MaskGradient {
   GradientParts d_mask_;
 };
 
+/// Appends the launches for a mask's gradient on mma.sync, which take any problem.
+void add_mma_mask_gradient(const BackwardFrame& frame, const GpuInfo& gpu, Program& program);
+
 }  // namespace fusium::cuda

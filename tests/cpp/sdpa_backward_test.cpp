@@ -143,6 +143,18 @@ TEST(SdpaBackwardSchedule, ManyThreadsShareTheSumsOfFewHeads) {
   }
 }
 
+TEST(SdpaBackwardPlanning, EveryHeadSizeFitsAnA100) {
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    for (i64 size = 8; size <= 576; size += 8) {
+      SdpaCase c{.name = "", .q_len = 200, .kv_len = 200, .head_dim = size, .v_dim = size, .dtype = dtype};
+      c.backward = BackwardCase();
+      const Problem problem = detail::lower(detail::state_of(BackwardGraph(c).graph)).at(0).problem;
+      for (const cuda::Launch& launch : cuda::sm80_engine().plan(problem, cuda::kA100).launches)
+        ASSERT_LE(launch.grid.shared_bytes, cuda::kA100.shared_bytes) << size;
+    }
+  }
+}
+
 class SdpaBackwardKernels : public testing::TestWithParam<SdpaCase> {};
 
 TEST_P(SdpaBackwardKernels, CompileCleanly) { expect_clean_kernels(BackwardGraph(GetParam()).graph); }

@@ -3,7 +3,6 @@
 
 #include "cuda/gpu_info.hpp"
 #include "cuda/program.hpp"
-#include "cuda/sdpa_backward_planning.hpp"
 
 namespace fusium::cuda::sm80 {
 
@@ -12,8 +11,6 @@ Program plan(const SdpaProblem& problem, const GpuInfo& gpu);
 
 Refusal check(const SdpaBackwardProblem& problem);
 Program plan(const SdpaBackwardProblem& problem, const GpuInfo& gpu);
-/// Appends the launches for a mask's gradient, which take any problem.
-void add_mask_gradient(const BackwardFrame& frame, const GpuInfo& gpu, Program& program);
 
 Refusal check(const ConvProblem& problem);
 Program plan(const ConvProblem& problem, const GpuInfo& gpu);

@@ -3,7 +3,6 @@
 #include "cuda/kernels/sdpa_backward_sm90_config.hpp"
 #include "cuda/sdpa_mask_gradient_planning.hpp"
 #include "cuda/sdpa_planning.hpp"
-#include "cuda/sm80/planners.hpp"
 #include "cuda/sm90/head_maps.hpp"
 #include "cuda/sm90/planners.hpp"
 
@@ -220,7 +219,7 @@ Program plan(const SdpaBackwardProblem& p, const GpuInfo& gpu) {
   const bool adds_mask = may_add_to_mask(p, gpu) && !tiled_mask;
   Program program;
   const BackwardFrame frame(p, dq, adds_mask, gpu, program);
-  if (!tiled_mask && !adds_mask) sm80::add_mask_gradient(frame, gpu, program);
+  if (!tiled_mask && !adds_mask) add_mma_mask_gradient(frame, gpu, program);
   if (!tiled_mask && !p.dq && !p.dk && !p.dv) return program;
 
   const auto sources_of = [&](Kept side) {
