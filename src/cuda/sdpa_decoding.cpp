@@ -40,7 +40,7 @@ SdpaDecodeConfig choose_config(const SdpaProblem& p, const GpuInfo& gpu) {
     wide.warps = 8;
     wide.keys = 16;
     wide.stages = 1;
-    if (p.kv_len > 4 * wide.keys && wide.shared_bytes() <= gpu.shared_bytes) return wide;
+    if (wide.shared_bytes() <= gpu.shared_bytes) return wide;
   }
   // Q and O take a quarter and a half of a register for each column, and three blocks have 168 each.
   c.blocks = lesser(room(), c.k.padded_columns() / 4 + c.v.padded_columns() / 2 <= 48 && p.dtype != DType::f32 ? 3 : 2);

@@ -51,26 +51,33 @@ TEST(SdpaPlanning, EveryHeadSizeFitsSharedMemory) {
   }
 }
 
+/// The kernels that each of three sweeps needs: of both lengths, of the keys in decoding, and of the queries.
+std::array<std::set<std::string>, 3> swept_kernels(const cuda::GpuEngine& engine, SdpaCase c) {
+  std::array<std::set<std::string>, 3> kernels;
+  c.options.causal = Causal::bottom_right;
+  for (i64 length = 1; length <= 8192; ++length) {
+    for (auto* sweep = kernels.data();
+         const auto& lengths : {std::pair<i64, i64>(length, length), {1, length}, {length, 8192}}) {
+      std::tie(c.q_len, c.kv_len) = lengths;
+      for (const cuda::Launch& launch : engine.plan(problem_of(c), kH100).launches) sweep->insert(launch.kernel.type);
+      ++sweep;
+    }
+  }
+  return kernels;
+}
+
 TEST(SdpaPlanning, ASweepOfLengthsCompilesAtMostFourKernels) {
   for (const cuda::GpuEngine* engine : {&cuda::sm90_engine(), &cuda::sm80_engine()}) {
     for (const i64 head_dim : {64, 128}) {
-      std::set<std::string> kernels;
-      for (i64 length = 1; length <= 8192; ++length) {
-        for (const auto& [q_len, kv_len] : {std::pair<i64, i64>(length, length), {1, length}, {length, 8192}}) {
-          const SdpaCase c{.name = "",
-                           .heads = 32,
-                           .kv_heads = 8,
-                           .q_len = q_len,
-                           .kv_len = kv_len,
-                           .head_dim = head_dim,
-                           .options = {.causal = Causal::bottom_right},
-                           .dtype = DType::bf16};
-          for (const cuda::Launch& launch : engine->plan(problem_of(c), kH100).launches)
-            kernels.insert(launch.kernel.type);
-        }
-      }
-      EXPECT_LE(kernels.size(), 4U) << engine->name();
+      std::set<std::string> all;
+      for (std::set<std::string>& kernels :
+           swept_kernels(*engine, {.name = "", .heads = 32, .kv_heads = 8, .head_dim = head_dim, .dtype = DType::bf16}))
+        all.merge(kernels);
+      EXPECT_LE(all.size(), 4U) << engine->name();
     }
+    for (const std::set<std::string>& kernels :
+         swept_kernels(*engine, {.name = "", .heads = 8, .kv_heads = 8, .dtype = DType::f32}))
+      EXPECT_LE(kernels.size(), 4U) << engine->name();
   }
 }
 
