@@ -10,6 +10,7 @@ import torch
 import fusium
 from fusium.__main__ import main
 from fusium.bench import _measure, _model_zoo, _models, _timing, _turns
+from fusium.bench._results import Record
 
 WORKLOADS = Path(__file__).parents[2] / "bench" / "workloads"
 
@@ -110,6 +111,17 @@ def test_an_interrupted_run_is_resumed(bench, tmp_path, monkeypatch, capsys):
     assert (kept, list(second["microseconds"])) == (first, ["fusium"])
     bench([{}], "--resume", "--drop-in", status=2)
     assert "the run to resume was on" in capsys.readouterr().err
+    bench([{}], "bmm", "--resume", status=2)
+    assert "the run to resume had the peers" in capsys.readouterr().err
+
+
+def test_times_are_saved_through_a_link(tmp_path):
+    link, target = tmp_path / "latest.json", tmp_path / "times.json"
+    link.symlink_to(target)
+    record = Record("A card", "2", peers=["flash"])
+    record.save(link)
+    assert link.is_symlink()
+    assert Record.load(target) == record
 
 
 def test_saved_times_give_tables_and_a_chart(tmp_path, capsys):

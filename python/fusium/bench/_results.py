@@ -52,6 +52,8 @@ class Record:
     torch: str
     engine: str = ""
     drop_in: bool = False
+    peers: list[str] = field(default_factory=list)
+    """Those that were asked for."""
     cases: list[Result] = field(default_factory=list)
 
     @staticmethod
@@ -64,13 +66,19 @@ class Record:
             raise Error(f"{path} is not what `fusium bench --json` writes ({error})") from error
 
     def save(self, path: Path) -> None:
-        """An interruption leaves the file as it was."""
-        draft = path.with_name(f"{path.name}.part")
-        draft.write_text(json.dumps(asdict(self), indent=1) + "\n")
-        draft.replace(path)
+        """An interruption leaves a regular file as it was."""
+        text = json.dumps(asdict(self), indent=1) + "\n"
+        if path.exists() and not path.is_file():
+            path.write_text(text)
+            return
+        draft = Path(f"{path.resolve()}.part")
+        draft.write_text(text)
+        draft.replace(path.resolve())
 
     def continuing(self, earlier: "Record") -> "Record":
         """Returns the earlier record, if its settings are these."""
+        if earlier.peers != self.peers:
+            raise Error(f"the run to resume had the peers {earlier.peers}; expected {self.peers}")
         if replace(earlier, cases=self.cases) != self:
             raise Error(f"the run to resume was on {earlier.title}; expected {self.title}")
         return earlier

@@ -82,7 +82,7 @@ def run(
     if resume and not json:
         raise Error("--resume needs the --json file of the run to go on with")
     contest = Contest(chosen, _PEERS if peers is None else peers, engine, drop_in)
-    record = Record(title, str(torch.__version__), engine, drop_in)
+    record = Record(title, str(torch.__version__), engine, drop_in, sorted(contest.peers))
     if resume and json and json.exists():
         record = record.continuing(Record.load(json))
 
