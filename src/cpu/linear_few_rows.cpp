@@ -1,5 +1,8 @@
 // A linear layer with so few rows that reading the weight is all its cost. The weight is read once, where it lies and
 // in its own type, along K or along N.
+#include <algorithm>
+#include <functional>
+
 #include "cpu/conv_method.hpp"
 
 namespace fusium::cpu {
@@ -7,8 +10,8 @@ namespace {
 
 /// All of x, which each thread converts for itself, has to stay in cache.
 constexpr i64 kMostElements = 1 << 18;
-/// Along N, a sum is not split among lanes, and a longer one would lose too many digits.
-constexpr i64 kMostDepthAlongN = 1 << 14;
+/// Along N, a sum is not split among lanes, and would lose digits if it did not start again after this many steps.
+constexpr int kPieceAlongN = 512;
 
 bool along_k(const ConvProblem& p) { return p.weight.strides[ConvProblem::kIn] == 1; }
 
@@ -27,7 +30,9 @@ class FewRows final : public ConvMethod {
         y_strides_(pixel_strides(p.y)),
         sum_pitch_(staggered(round_up(blocking.range, 16))),
         x_at_(scratch.reserve(patch_.pixels() * staggered(depth_), sizeof(float))),
-        sums_at_(scratch.reserve(patch_.pixels() * sum_pitch_, sizeof(float))) {
+        piece_(along_k(p) ? depth_ : lesser(depth_, kPieceAlongN)),
+        sums_at_(scratch.reserve(sums_in_y(p) ? 0 : patch_.pixels() * sum_pitch_, sizeof(float))),
+        part_at_(scratch.reserve(piece_ == depth_ ? 0 : patch_.pixels() * sum_pitch_, sizeof(float))) {
     writes_y = sums_in_y(p);
   }
 
@@ -38,9 +43,18 @@ class FewRows final : public ConvMethod {
     const Matrix sums = writes_y ? Matrix{task.y + (dot(task.box.origin, y_strides_) + task.channel), y_strides_[3], 1}
                                  : Matrix{{task.scratch + sums_at_, DType::f32}, sum_pitch_, 1};
     if (!task.same_input) patch_.stage(task.box, task.x, depth_, false, x.start, {x.row_stride, 1});
-    dot_products(x, static_cast<int>(task.box.volume()),
-                 {task.weight + task.channel * output_stride_, output_stride_, input_stride_},
-                 static_cast<int>(task.channels), depth_, sums);
+    const Matrix part{{task.scratch + part_at_, DType::f32}, sum_pitch_, 1};
+    const auto rows = static_cast<int>(task.box.volume());
+    for (int first = 0; first < depth_; first += piece_) {
+      dot_products(
+          {x.start + first, x.row_stride, 1}, rows,
+          {task.weight + (task.channel * output_stride_ + first * input_stride_), output_stride_, input_stride_},
+          static_cast<int>(task.channels), lesser(piece_, depth_ - first), first == 0 ? sums : part);
+      for (int row = 0; row < rows && first > 0; ++row) {
+        float* const total = sums.start.as<float>() + row * sums.row_stride;
+        std::transform(total, total + task.channels, part.start.as<float>() + row * sum_pitch_, total, std::plus<>());
+      }
+    }
     set_sums(block, sums.start, dense_strides(task.box.size, sums.row_stride), 1);
   }
 
@@ -52,14 +66,15 @@ class FewRows final : public ConvMethod {
   Pixels y_strides_;
   i64 sum_pitch_;
   i64 x_at_;
+  int piece_;
   i64 sums_at_;
+  i64 part_at_;
 };
 
 Blocking plan(const ConvProblem& p, int threads) {
   const bool along_n = !along_k(p);
   if (!p.pointwise() || p.groups() > 1 || p.dtype() == DType::f64 ||
-      (along_n && p.weight.strides[ConvProblem::kOut] != 1) ||
-      p.in_channels() > (along_n ? kMostDepthAlongN : kMostElements)) {
+      (along_n && p.weight.strides[ConvProblem::kOut] != 1) || p.in_channels() > kMostElements) {
     return {};
   }
   Blocking b{.pixels = pixel_grid(p, lesser<i64>(kMostElements / p.in_channels(), 16), 0),
