@@ -98,7 +98,7 @@ void Array::split_bytes(std::string_view name, DType dtype, i64 columns) {
 }
 
 Device Array::device(int threads) const {
-  return device_.device_type == kDLCPU ? Device::cpu({.threads = threads}) : Device::cuda(device_.device_id);
+  return on_cpu() ? Device::cpu({.threads = threads}) : Device::cuda(device_.device_id);
 }
 
 Stream Array::stream() const {

@@ -21,6 +21,10 @@ class Array {
   [[nodiscard]] const TensorDesc& desc() const { return desc_; }
   [[nodiscard]] void* data() const { return data_; }
   [[nodiscard]] bool writable() const { return writable_; }
+  [[nodiscard]] bool on_cpu() const { return device_.device_type == kDLCPU; }
+  [[nodiscard]] bool shares_device_with(const Array& other) const {
+    return on_cpu() == other.on_cpu() && (on_cpu() || device_.device_id == other.device_.device_id);
+  }
   /// With at most `threads`, if it is the CPU.
   [[nodiscard]] Device device(int threads = 1) const;
   /// The stream that the array's framework is working on.

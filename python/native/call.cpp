@@ -54,6 +54,7 @@ struct PreparedCall {
   std::vector<Tensor> tensors;  ///< Those of the arguments, and then those of the results to allocate.
   std::vector<Allocation> results;
   nb::str engine;
+  nb::object rule;  ///< Its address is part of the key.
 };
 
 namespace {
@@ -128,7 +129,7 @@ std::optional<i64> Call::drop_if_columns_of(std::string_view part, std::string_v
 
 void Call::add(Argument&& argument) {
   const auto& [name, object, array] = arguments_.emplace_back(std::move(argument));
-  if (const Argument& first = arguments_.front(); array.device() != first.array.device()) {
+  if (const Argument& first = arguments_.front(); !array.shares_device_with(first.array)) {
     invalid("'{}' is on {}; expected {}, where '{}' is", name, array.device().name(), first.array.device().name(),
             first.name);
   }
@@ -140,7 +141,7 @@ void Call::add(Argument&& argument) {
     key_.append(reinterpret_cast<const char*>(dims->begin()), dims->size() * sizeof(i64));
 }
 
-void Call::weight(nb::handle object) {
+nb::handle Call::weight(nb::handle object) {
   if (nb::isinstance<ConstantArray>(object)) {
     constant_ = nb::inst_ptr<ConstantArray>(object);
     constant_index_ = arguments_.size();
@@ -148,14 +149,34 @@ void Call::weight(nb::handle object) {
       invalid("the constant's array has been given other memory; make a new constant");
   }
   input("weight", constant_ != nullptr ? constant_->array : object);
+  return arguments_.back().object;
 }
 
 void Call::output(nb::handle out) {
-  if (nb::isinstance<Layout>(out)) layout_ = nb::cast<Layout>(out);
-  has_output_ = !out.is_none() && !layout_;
+  if (PyFunction_Check(out.ptr())) {
+    rule_ = out;
+  } else if (nb::isinstance<Layout>(out)) {
+    layout_ = nb::cast<Layout>(out);
+  }
+  has_output_ = !out.is_none() && !layout_ && !rule_.is_valid();
+  option(rule_.ptr());
   option(layout_);
   option(has_output_);
   if (has_output_) input("out", out);
+}
+
+void Call::integers(nb::handle values) {
+  const bool nested = PyList_Check(values.ptr()) || PyTuple_Check(values.ptr());
+  const i64 number = nested ? PySequence_Fast_GET_SIZE(values.ptr()) : PyLong_AsLongLong(values.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    throw nb::type_error(
+        fmt::format("an option is {}; expected an integer of 64 bits", nb::repr(values).c_str()).c_str());
+  }
+  option(nested);
+  option(number);
+  for (i64 i = 0; nested && i < PySequence_Fast_GET_SIZE(values.ptr()); ++i)
+    integers(PySequence_Fast_GET_ITEM(values.ptr(), i));
 }
 
 std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const Device& device) const {
@@ -184,12 +205,13 @@ std::shared_ptr<const PreparedCall> Call::prepare(const Define& define, const De
   return std::make_shared<PreparedCall>(PreparedCall{.plan = plan,
                                                      .tensors = std::move(tensors),
                                                      .results = std::move(results),
-                                                     .engine = nb::str(engine.data(), engine.size())});
+                                                     .engine = nb::str(engine.data(), engine.size()),
+                                                     .rule = nb::borrow(rule_)});
 }
 
 nb::object Call::run(const Define& define) {
   const Argument& first = arguments_.front();
-  const bool on_cpu = first.array.device().kind() == DeviceKind::cpu;
+  const bool on_cpu = first.array.on_cpu();
   static const nb::handle threads = PyUnicode_InternFromString("threads");
   const Device device = first.array.device(on_cpu ? nb::cast<int>(host_.attr(threads)()) : 0);
   option(device.index());

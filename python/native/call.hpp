@@ -49,10 +49,16 @@ class Call {
   void inputs(const nb::dict& arrays, const nb::dict& nibbles);
   /// If the floating input `part` is the first columns of the input `whole`, forgets it and returns how many.
   std::optional<std::int64_t> drop_if_columns_of(std::string_view part, std::string_view whole);
-  /// An input that may be a ConstantArray. A call has at most one.
-  void weight(nb::handle object);
-  /// After the inputs: where the first result goes; or the Layout that it gets; or None.
+  /// An input that may be a ConstantArray. A call has at most one. Returns the array.
+  nb::handle weight(nb::handle object);
+  /// After the inputs: where the first result goes; or the Layout that it gets; or None; or a rule, see `ask_rule`.
   void output(nb::handle out);
+  /// For `define`. If the output is a Python function, has it choose the Layout. Calls share a plan only if they have
+  /// the same function, so its answer must follow from what else they agree in.
+  template <class... Arguments>
+  void ask_rule(const Arguments&... arguments) {
+    if (rule_.is_valid()) layout_ = nb::cast<Layout>(rule_(arguments...));
+  }
 
   /// Whatever else `define` depends on.
   template <class T>
@@ -69,6 +75,8 @@ class Call {
   void option(const std::tuple<Ts...>& values) {
     std::apply([&](const auto&... value) { (option(value), ...); }, values);
   }
+  /// An option that is a Python integer, or nested lists and tuples of them.
+  void integers(nb::handle values);
 
   /// Returns a list of the results, and last the name of the engine that ran the last step ("none" if there was none).
   nb::object run(const Define& define);
@@ -90,6 +98,7 @@ class Call {
   std::size_t constant_index_ = 0;
   bool has_output_ = false;
   std::optional<Layout> layout_;
+  nb::handle rule_;
 };
 
 }  // namespace fusium::python

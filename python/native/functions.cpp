@@ -7,15 +7,8 @@
 namespace fusium::python {
 namespace {
 
-void add_options(Call& call, const Geometry& geometry) {
-  const auto& [stride, before, after, dilation, extra, groups, transposed] = geometry;
-  for (const Sizes* sizes : {&stride, &before, &after, &dilation, &extra}) {
-    call.option(sizes->size());
-    for (const std::int64_t size : *sizes) call.option(size);
-  }
-  call.option(groups);
-  call.option(transposed);
-}
+/// Only a call that builds a plan pays for this.
+std::optional<Geometry> to_geometry(nb::handle geometry) { return nb::cast<std::optional<Geometry>>(geometry); }
 
 /// Applies the post-ops to `value` as nodes. Returns the result, and then the inputs of those whose indices are `kept`,
 /// which become outputs that `desc` describes.
@@ -34,9 +27,9 @@ std::vector<Tensor> add_keeping(Graph& graph, Tensor value, const PostSpec& post
 
 /// After the result come the inputs of the post-ops whose indices are `kept`, laid out like `out`.
 nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle bias, const PostSpec& post,
-                    const nb::list& others, const std::optional<Geometry>& geometry, bool tf32, nb::handle out,
+                    const nb::list& others, nb::handle geometry, bool tf32, nb::handle out,
                     const std::vector<std::size_t>& kept) {
-  Call call(geometry ? "conv" : "linear", host);
+  Call call(geometry.is_none() ? "linear" : "conv", host);
   call.option(tf32);
   call.option(bias.is_none());
   call.option(kept.size());
@@ -47,16 +40,17 @@ nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle
     call.option(a);
     call.option(b);
   }
-  if (geometry) add_options(call, *geometry);
+  if (!geometry.is_none()) call.integers(geometry);
   call.input("x", x);
-  call.weight(weight);
+  const nb::handle weight_array = call.weight(weight);
   if (!bias.is_none()) call.input("bias", bias);
   for (const nb::handle other : others) call.input("operand", other);
   call.output(out);
   return call.run([&](Graph& graph, std::span<const Tensor> in) {
+    call.ask_rule(x, weight_array, geometry);
     const auto add = [&](const PostSpec& steps) {
       return add_weighted(graph, in[0], in[1], bias.is_none() ? std::nullopt : std::optional(in[2]), steps,
-                          in.last(others.size()), geometry, tf32, "");
+                          in.last(others.size()), to_geometry(geometry), tf32, "");
     };
     const Tensor whole = add(post);  // It checks the post-ops even where it is not used.
     if (kept.empty()) return std::vector{whole};
@@ -66,17 +60,18 @@ nb::object weighted(nb::handle host, nb::handle x, nb::handle weight, nb::handle
 
 /// The gradient of x, the weight or the bias, as `which` is 0, 1 or 2.
 nb::object weighted_gradient(nb::handle host, std::size_t which, nb::handle dy, nb::handle x, nb::handle weight,
-                             const std::optional<Geometry>& geometry, bool tf32, nb::handle out) {
-  Call call(geometry ? "conv_backward" : "linear_backward", host);
+                             nb::handle geometry, bool tf32, nb::handle out) {
+  Call call(geometry.is_none() ? "linear_backward" : "conv_backward", host);
   call.option(which);
   call.option(tf32);
-  if (geometry) add_options(call, *geometry);
+  if (!geometry.is_none()) call.integers(geometry);
   call.input("dy", dy);
   call.input("x", x);
   call.input("weight", weight);
   call.output(out);
   return call.run([&](Graph& graph, std::span<const Tensor> in) {
-    return std::vector{add_weighted_backward(graph, in[0], in[1], in[2], geometry, tf32, "").at(which)};
+    call.ask_rule(x, weight, geometry);
+    return std::vector{add_weighted_backward(graph, in[0], in[1], in[2], to_geometry(geometry), tf32, "").at(which)};
   });
 }
 

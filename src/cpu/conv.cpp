@@ -9,8 +9,10 @@
 namespace fusium::cpu {
 namespace {
 
-/// Less work than this, in cycles, is done sooner than other threads can be woken.
-constexpr double kWorthThreads = 2e4;
+/// The cycles that it takes to wake the other threads and to wait for the last of them.
+constexpr double kWaking = 1.2e4;
+/// Fewer elements are packed sooner than other threads can be woken.
+constexpr i64 kWorthThreads = 20'000;
 
 class ConvStep final : public Step {
  public:
@@ -114,14 +116,14 @@ PixelGrid pixel_grid(const ConvProblem& problem, i64 pixels, i64 widest, const P
   return grid;
 }
 
-bool can_sum_in_y(const ConvProblem& p, i64 channels, int lanes) {
+bool y_takes_sums(const ConvProblem& p) {
   // An operand that differs from pixel to pixel may be y itself, as it was before.
   const auto spares_y = [](const PostStep& step) {
     return !step.keeps() && (!is_binary(step.kind) || pixel_strides(step.other) == Pixels{});
   };
-  return p.y.dtype == sum_type(p.dtype()) && !p.transposed && p.y.strides[ConvProblem::kChannel] == 1 &&
-         channels % lanes == 0 && p.y.bytes() <= std::numeric_limits<int>::max() &&
-         p.y.elements() > p.y.shape[ConvProblem::kChannel] && std::ranges::all_of(p.post, spares_y);
+  return p.y.dtype == sum_type(p.dtype()) && p.y.strides[ConvProblem::kChannel] == 1 &&
+         p.y.bytes() <= std::numeric_limits<int>::max() && p.y.elements() > p.y.shape[ConvProblem::kChannel] &&
+         std::ranges::all_of(p.post, spares_y);
 }
 
 std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm& algorithm, const Blocking& blocking,
@@ -143,7 +145,11 @@ ConvChoice choose_method(const ConvProblem& problem, int threads) {
 std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads) {
   if (problem.x.elements() == 0) return prepare_empty_sum(problem, threads);
   const auto [best, blocking] = choose_method(problem, threads);
-  if (threads > 1 && blocking.cycles * threads < kWorthThreads) return prepare(problem, 1);
+  if (threads > 1 && blocking.cycles < 2 * kWaking) {
+    const ConvChoice alone = choose_method(problem, 1);
+    if (alone.blocking.cycles < blocking.cycles + kWaking)
+      return make_step(problem, *alone.algorithm, alone.blocking, 1);
+  }
   return make_step(problem, *best, blocking, threads);
 }
 

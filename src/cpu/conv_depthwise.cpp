@@ -1,6 +1,6 @@
 // Depthwise convolution with channels across the lanes. A small filter does too little with each input to pay for a
 // patch, so here the patch holds only pointers, which serve all of a task's channels. They point into x if its pixels
-// are vectors of f32, and otherwise into a plain copy of the inputs.
+// are rows of f32, and otherwise into a plain copy of the inputs.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -10,10 +10,6 @@
 
 namespace fusium::cpu {
 namespace {
-
-bool points_into_x(const ConvProblem& p, int lanes) {
-  return p.dtype() == DType::f32 && p.x.strides[ConvProblem::kChannel] == 1 && p.groups() % lanes == 0;
-}
 
 class Depthwise final : public ConvMethod {
  public:
@@ -25,12 +21,12 @@ class Depthwise final : public ConvMethod {
         x_strides_(pixel_strides(p.x)),
         y_strides_(pixel_strides(p.y)),
         channel_stride_(p.x.strides[ConvProblem::kChannel]),
-        in_place_(points_into_x(p, kernels_.lanes)),
+        in_place_(points_into_x(p)),
         fetches_(in_place_ && p.x.bytes() + p.y.bytes() > cost::kCacheBytes * (instruction_set().amx ? 1 : 2)),
         pitch_(staggered(round_up(blocking.range, kernels_.lanes))),
         offsets_(tap_offsets(packer_.taps(), 1, {.pixel = 1, .channel = 0})),
-        kernel_(kernels_.indirect[run_along(p, 2) / 2]) {
-    writes_y = can_sum_in_y(p, channels_, kernels_.lanes);
+        run_(run_along(p, 2)) {
+    writes_y = y_takes_sums(p) && !patch_.has_gaps();
     const i64 pixels = blocking.pixels.box_volume();
     copy_at_ = scratch.reserve(in_place_ ? 0 : PixelBox{{}, patch_.most_inputs()}.volume() * pitch_, sizeof(float));
     zeros_at_ = scratch.reserve(pitch_, sizeof(float));
@@ -63,7 +59,8 @@ class Depthwise final : public ConvMethod {
     const i64 next_line = down.source(static_cast<int>(task.box.origin[2]), down.taps - 1) + 1;
     const std::byte* const next =
         (task.x + dot({task.box.origin[0], task.box.origin[1], next_line, 0}, x_strides_)).data;
-    const i64 next_step = streams ? lesser(down.stride * patch_.axis(3).axis.stride, 4) * kernels_.lanes * 4 : 0;
+    const i64 vector_bytes = task.channels * 4 / ceil_div(task.channels, kernels_.lanes);
+    const i64 next_bytes = streams ? lesser(down.stride * patch_.axis(3).axis.stride, 4) * vector_bytes : 0;
 
     auto* const rows = reinterpret_cast<Row*>(task.scratch + rows_at_);
     for (const Phase& phase : packer_.taps().phases) {
@@ -72,18 +69,19 @@ class Depthwise final : public ConvMethod {
                       .x_step = 1,
                       .sum_step = strides[3] * patch_.axis(3).output_step(),
                       .run_step = 1,
-                      .vectors = static_cast<int>(ceil_div(task.channels, kernels_.lanes)),
+                      .channels = static_cast<int>(task.channels),
                       .weight_step = packer_.depth() * kernels_.lanes,
                       .next = next,
-                      .next_step = next_step};
-      kernel_({.x = {task.scratch + pointers_at_, DType::f32},
-               .rows = rows,
-               .row_count = patch_.list_rows(starts, 1, strides, rows),
-               .offsets = &offsets_[phase.begin],
-               .steps = phase.count,
-               .weights = task.packed + (task.channel * packer_.depth() + i64{phase.begin} * kernels_.lanes),
-               .sums = sums},
-              line);
+                      .next_step = next_bytes * run_ / phase.count};
+      kernels_.indirect[run_ / 2](
+          {.x = {task.scratch + pointers_at_, DType::f32},
+           .rows = rows,
+           .row_count = patch_.list_rows(starts, 1, strides, rows),
+           .offsets = &offsets_[phase.begin],
+           .steps = phase.count,
+           .weights = task.packed + (task.channel * packer_.depth() + i64{phase.begin} * kernels_.lanes),
+           .sums = sums},
+          line);
     }
   }
 
@@ -125,7 +123,7 @@ class Depthwise final : public ConvMethod {
   bool fetches_;
   i64 pitch_;  ///< Of the copy and of the sums.
   std::vector<int> offsets_;
-  ProductKernels::Lanewise::value_type kernel_;
+  int run_;
   i64 copy_at_ = 0;
   i64 zeros_at_ = 0;
   i64 pointers_at_ = 0;
@@ -138,9 +136,9 @@ Blocking plan_depthwise(const ConvProblem& p, int threads) {
   Blocking best;
   if (!is_depthwise(p) || p.dtype() == DType::f64 || p.taps() > kMostLineSteps) return best;
   const int lanes = product_kernels(p.dtype(), false).lanes;
-  const bool in_place = points_into_x(p, lanes);
+  const bool in_place = points_into_x(p);
   const bool channels_last = p.x.strides[ConvProblem::kChannel] == 1;
-  const double finishing = (can_sum_in_y(p, p.groups(), lanes) && p.post.empty() ? 0 : cost::kCopy) +
+  const double finishing = (y_takes_sums(p) && p.post.empty() ? 0 : cost::kCopy) +
                            (p.y.strides[ConvProblem::kChannel] == 1 ? 0 : cost::kTranspose);
   for (i64 pixels = 1024; pixels >= 16; pixels /= 2) {
     Blocking b{.pixels = pixel_grid(p, pixels, 128), .channels = p.groups()};

@@ -13,6 +13,11 @@ constexpr i64 kMostLineSteps = 2048;
 
 inline bool is_depthwise(const ConvProblem& p) { return p.in_channels() == 1 && p.out_channels() == 1; }
 
+/// Whether the pixels of a depthwise problem's x are rows of f32, which a patch of pointers can lead to.
+inline bool points_into_x(const ConvProblem& p) {
+  return p.dtype() == DType::f32 && p.x.strides[ConvProblem::kChannel] == 1;
+}
+
 /// How many taps along an axis read neighbours, and can share their loads.
 inline int run_along(const ConvProblem& p, int axis) {
   const ConvAxis& along = p.axes[axis];

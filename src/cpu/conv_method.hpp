@@ -113,8 +113,13 @@ struct ConvChoice {
 /// The cheapest.
 ConvChoice choose_method(const ConvProblem& problem, int threads);
 
-/// Whether y can take vectors of sums, for runs of `channels`. The stores then overlap with the products.
-bool can_sum_in_y(const ConvProblem& problem, i64 channels, int lanes);
+/// Whether y can hold the sums in place of scratch. The stores then overlap with the products.
+bool y_takes_sums(const ConvProblem& problem);
+
+/// The same, for a method that stores whole vectors to runs of `channels`, in one phase.
+inline bool can_sum_in_y(const ConvProblem& problem, i64 channels, int lanes) {
+  return !problem.transposed && channels % lanes == 0 && y_takes_sums(problem);
+}
 
 /// The step that runs a blocking of `algorithm`'s.
 std::unique_ptr<Step> make_step(const ConvProblem& problem, const ConvAlgorithm& algorithm, const Blocking& blocking,

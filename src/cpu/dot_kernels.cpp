@@ -15,10 +15,31 @@ constexpr int kDotOutputs = 3;
 /// This much of three rows of weights stays in L1 for the next rows of x.
 constexpr int kDotDepth = 1024;
 
-/// Adds to the sums. Meanwhile it fetches the same length of each row of weights from `next` on.
+/// For one row of x. They share the adding up of their lanes.
+constexpr int kLoneOutputs = lesser(kLanes, 8);
+
+/// Lane i of the result is the sum of the lanes of parts[i]. Each step halves kWidth, the lanes that make up a sum.
+template <int kCount, int kWidth = kLanes>
+HWY_INLINE Vec add_lanes(const Vec (&parts)[kCount]) {
+  static_assert(kCount <= kWidth);
+  if constexpr (kWidth == 1) {
+    return parts[0];
+  } else {
+    Vec halves[ceil_div(kCount, 2)];
+    FUSIUM_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const Vec second = parts[lesser(i + 1, kCount - 1)];
+      halves[i / 2] = hn::Add(hn::ConcatEven(kF, second, parts[i]), hn::ConcatOdd(kF, second, parts[i]));
+    }
+    return add_lanes<ceil_div(kCount, 2), kWidth / 2>(halves);
+  }
+}
+
+/// Sets the sums, or with `add` adds to them. Meanwhile it fetches the same length of each row of weights from `next`
+/// on.
 template <int kRows, int kOutputs, class T>
 HWY_NOINLINE void dot_tile(const float* x, i64 x_pitch, const T* weight, i64 weight_pitch, const T* next, int depth,
-                           float* sums, i64 sum_pitch) {
+                           float* sums, i64 sum_pitch, bool add) {
   Tile<kRows, kOutputs> tile;
   const auto step = [&](int k, const auto& load_at) FUSIUM_LAMBDA {
     Vec weights[kOutputs];
@@ -45,12 +66,39 @@ HWY_NOINLINE void dot_tile(const float* x, i64 x_pitch, const T* weight, i64 wei
   for (; k < depth; k += kLanes) {
     step(k, [&]<class U>(const U* at) FUSIUM_LAMBDA { return load_first(at, depth - k); });
   }
-  tile.for_each([&](int row, int output)
-                    FUSIUM_LAMBDA { sums[row * sum_pitch + output] += hn::ReduceSum(kF, tile.sums[row][output]); });
+  FUSIUM_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    float* const at = sums + row * sum_pitch;
+    const Vec totals = add_lanes(tile.sums[row]);
+    store(add ? hn::Add(load(at, 1, kOutputs), totals) : totals, at, 1, kOutputs);
+  }
+}
+
+/// One short row of x has nothing to share among the rows of weights, so they are read one after the other, in the
+/// order that the caches fetch best.
+template <class T>
+HWY_NOINLINE void lone_row_tile(const float* x, const T* weight, i64 weight_pitch, i64 depth, float* sums) {
+  const i64 whole = depth / kLanes * kLanes;
+  const auto rest = static_cast<int>(depth - whole);
+  const Vec last = load_first(x + whole, rest);
+  Vec parts[kLoneOutputs];
+  FUSIUM_UNROLL
+  for (int output = 0; output < kLoneOutputs; ++output, weight += weight_pitch) {
+    Vec even = hn::Zero(kF);
+    Vec odd = hn::Zero(kF);
+    i64 k = 0;
+    for (; k + kLanes < whole; k += 2 * kLanes) {
+      even = hn::MulAdd(load(x + k), load(weight + k), even);
+      odd = hn::MulAdd(load(x + k + kLanes), load(weight + k + kLanes), odd);
+    }
+    if (k < whole) even = hn::MulAdd(load(x + k), load(weight + k), even);
+    if (rest > 0) odd = hn::MulAdd(last, load_first(weight + whole, rest), odd);
+    parts[output] = hn::Add(even, odd);
+  }
+  store(add_lanes(parts), sums, 1, kLoneOutputs);
 }
 
 void dots(const Matrix& x, int rows, const Matrix& weight, int outputs, int depth, const Matrix& sums) {
-  for (int row = 0; row < rows; ++row) std::fill_n(sums.start.as<float>() + row * sums.row_stride, outputs, 0.0F);
   with_element_type(weight.start.dtype, [&]<class T>(T) FUSIUM_LAMBDA {
     const auto columns = [&]<int kOutputs>(int output) FUSIUM_LAMBDA {
       const T* const first = weight.start.as<T>() + output * weight.row_stride;
@@ -59,11 +107,14 @@ void dots(const Matrix& x, int rows, const Matrix& weight, int outputs, int dept
         cover<kDotRows>(0, rows, [&]<int kRows>(int row) FUSIUM_LAMBDA {
           dot_tile<kRows, kOutputs>(x.start.as<float>() + row * x.row_stride + k, x.row_stride, first + k,
                                     weight.row_stride, next, lesser(kDotDepth, depth - k),
-                                    sums.start.as<float>() + row * sums.row_stride + output, sums.row_stride);
+                                    sums.start.as<float>() + row * sums.row_stride + output, sums.row_stride, k > 0);
         });
       }
     };
     int output = 0;
+    for (; rows == 1 && depth <= kDotDepth && output + kLoneOutputs <= outputs; output += kLoneOutputs)
+      lone_row_tile(x.start.as<float>(), weight.start.as<T>() + output * weight.row_stride, weight.row_stride, depth,
+                    sums.start.as<float>() + output);
     for (; output + kDotOutputs <= outputs; output += kDotOutputs) columns.template operator()<kDotOutputs>(output);
     for (; output < outputs; ++output) columns.template operator()<1>(output);
   });

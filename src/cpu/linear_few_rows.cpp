@@ -12,6 +12,8 @@ namespace {
 constexpr i64 kMostElements = 1 << 18;
 /// Along N, a sum is not split among lanes, and would lose digits if it did not start again after this many steps.
 constexpr int kPieceAlongN = 512;
+/// In a task. Fewer take less time than starting it does.
+constexpr i64 kLeastProducts = 1 << 16;
 
 bool along_k(const ConvProblem& p) { return p.weight.strides[ConvProblem::kIn] == 1; }
 
@@ -92,7 +94,10 @@ Blocking plan(const ConvProblem& p, int threads) {
     products = rows * (ceil_div(b.range, lanes) * (p.in_channels() * cost::kMultiplyAdd * 1.3 + passes) +
                        passes * cost::kCall / 2);
   } else {
-    b.range = lesser(even_piece(b.channels, lesser<i64>(b.channels / (4 * threads), 192), 12), b.channels);
+    const i64 least =
+        lesser(ceil_div<i64>(b.channels, threads), kLeastProducts / (p.in_channels() * b.pixels.box_volume()));
+    const i64 most = lesser<i64>(b.channels / (4 * threads), 192);
+    b.range = lesser(even_piece(b.channels, greater(round_up(least, 24), most), 24), b.channels);
     // Each sum ends with adding up a vector's lanes, the tiles load more than the matrix kernel's do, and each tile
     // widens 16-bit weights anew.
     products = b.range * rows * (vectors * cost::kMultiplyAdd * (p.dtype() == DType::f32 ? 1.2 : 1.5) + 6);

@@ -44,6 +44,16 @@ HWY_INLINE Vec make_pairs(Vec first, Vec second) {
   return hn::BitCast(kF, hn::OrAnd(low, hn::Add(hn::BitCast(kU, second), half_ulp), hn::Set(kU, 0xffff0000)));
 }
 
+/// Calls body(row, vector), unrolled.
+template <int kRows, int kVectors, class Body>
+HWY_INLINE void for_each_pair(const Body& body) {
+  FUSIUM_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    FUSIUM_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) body(row, vector);
+  }
+}
+
 template <int kRows, int kVectors, Words32 kKind = Words32::floats, class Real = float>
 struct Tile {
   using Tag = hn::ScalableTag<Real>;
@@ -55,11 +65,7 @@ struct Tile {
 
   template <class Body>
   HWY_INLINE void for_each(const Body& body) const {
-    FUSIUM_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      FUSIUM_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) body(row, vector);
-    }
+    for_each_pair<kRows, kVectors>(body);
   }
 
   /// Adds scalar_of(row) times the vectors from `b` on.

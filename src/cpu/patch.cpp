@@ -156,15 +156,18 @@ void Patch::point(const PixelBox& box, const float* source, const Pixels& origin
                   const float* zeros, const float** target) const {
   const Pixels within = strides();
   const Pixels from = per_axis([&](int i) { return source_strides[i] * axes_[i].input_step(); });
-  std::fill_n(target, pixels(), zeros);
+  const float** done = target;  // Lines come in order, with the padding between them.
   for_each_segment(box, [&](const Pixels& first, const Pixels& counts, i64 corner) {
     const float* const start = source + (dot(first, source_strides) - dot(origin, source_strides));
     for_each_index({counts[0], counts[1], counts[2], 1}, [&](const Pixels& at) {
       const float* const line = start + dot(at, from);
       const float** const pointers = target + corner + dot(at, within);
+      std::fill(std::exchange(done, pointers + counts[3]), pointers, zeros);
+#pragma GCC unroll 4
       for (i64 i = 0; i < counts[3]; ++i) pointers[i] = line + i * from[3];
     });
   });
+  std::fill(done, target + pixels(), zeros);
 }
 
 void Patch::stage(const PixelBox& box, Elements x, i64 channels, bool pairs, Elements target, Pitches pitches) const {

@@ -23,7 +23,7 @@ constexpr int kLanesOf = static_cast<int>(hn::MaxLanes(hn::ScalableTag<Real>()))
 
 /// Makes the compiler hold a pointer as it is, where it would add up its parts again at each use.
 template <class T>
-HWY_INLINE void keep_address(const T*& pointer) {
+HWY_INLINE void keep_address(T*& pointer) {
   asm("" : "+r"(pointer));
 }
 
@@ -129,37 +129,70 @@ enum class LineKind : u8 { vector_weights, scalar_weights, indirect };
 template <class Real, LineKind kKind>
 using PixelOf = std::conditional_t<kKind == LineKind::indirect, const Real*, Real>;
 
+/// The vectors of channels that share a pointer's load, where there are registers for them.
+template <int kRun>
+constexpr int kPointerVectors = kRun <= 3 && HWY_REGISTERS >= 32 ? 2 : 1;
+
+/// Without runs, a tile of pointers is bound by its loads. A short and deep one reads memory more nearly in order.
+constexpr int kShortTile = 4;
+constexpr int kDeepTile = 3;
+
+/// Calls body<vectors>(first vector, load, store) for a pixel's `channels`. No access goes past the last of them.
+template <class Real, int kMostVectors, class Body>
+HWY_INLINE void cover_channels(int channels, const Body& body) {
+  using Tag = hn::ScalableTag<Real>;
+  const int whole = channels / kLanesOf<Real>;
+  cover<kMostVectors>(0, whole, [&]<int kVectors>(int first) FUSIUM_LAMBDA {
+    body.template operator()<kVectors>(
+        first, [](const Real* at) FUSIUM_LAMBDA { return hn::LoadU(Tag(), at); },
+        [](hn::Vec<Tag> values, Real* at) FUSIUM_LAMBDA { hn::StoreU(values, Tag(), at); });
+  });
+  if (const std::size_t rest = channels % kLanesOf<Real>; rest > 0) {
+    body.template operator()<1>(
+        whole, [rest](const Real* at) FUSIUM_LAMBDA { return hn::LoadN(Tag(), at, rest); },
+        [rest](hn::Vec<Tag> values, Real* at) FUSIUM_LAMBDA { hn::StoreN(values, Tag(), at, rest); });
+  }
+}
+
 template <class Real, LineKind kKind, int kRun, int kCount>
 HWY_NOINLINE void lanewise_tile(const Product& p, const Line& line, const PixelOf<Real, kKind>* x, Real* target,
                                 const std::byte*& next) {
   constexpr bool kScalarWeights = kKind == LineKind::scalar_weights;
   constexpr bool kIndirect = kKind == LineKind::indirect;
+  constexpr int kWidth = kLanesOf<Real>;
   const hn::ScalableTag<Real> tag;
   // Constants where they can be: channel lanes go along a row of a plane.
-  const i64 x_step = kScalarWeights ? line.x_step : kIndirect ? 1 : kLanesOf<Real>;
+  const i64 x_step = kScalarWeights ? line.x_step : kIndirect ? 1 : kWidth;
   const i64 run_step = kScalarWeights && kRun > 1 ? line.run_step : 1;
-  const i64 channels = (kIndirect ? line.vectors : 1) * kLanesOf<Real>;
   const i64 sum_step = line.sum_step;
+  const i64 weight_step = line.weight_step;
+  const i64 next_step = kIndirect ? line.next_step : 0;
+  const i64 steps = p.steps;
+  const int* const offsets = p.offsets;
   const Real* weights = p.weights.as<Real>();
-  for (i64 channel = 0; channel < channels; channel += kLanesOf<Real>, weights += line.weight_step) {
-    Tile<kCount, 1, Words32::floats, Real> tile;
-    if (kIndirect) prefetch(std::exchange(next, next + kCount * line.next_step), kCount * line.next_step);
+  constexpr int kMostVectors = !kIndirect ? 1 : kRun == 1 ? kDeepTile : kPointerVectors<kRun>;
+  const auto multiply_vectors = [&]<int kVectors>(i64 first, const auto& load_at, const auto& store_at) FUSIUM_LAMBDA {
+    const i64 channel = first * kWidth;
+    Tile<kCount, kVectors, Words32::floats, Real> tile;
+    const i64 share = kCount * kVectors * next_step;
     i64 runs_left = run_step;  // Runs interleave; after those come the next.
 #pragma GCC unroll 1
-    for (i64 step = 0; step < p.steps; ++step) {
-      const auto* inputs = x + p.offsets[step];
-      hn::Vec<decltype(tag)> factors[kRun];
-      FUSIUM_UNROLL
-      for (int tap = 0; tap < kRun; ++tap) {
+    for (i64 step = 0; step < steps; ++step) {
+      // In one burst, a tile's fetching would fill the queue of misses and stall the loads.
+      if (HWY_UNLIKELY(share > 0)) prefetch(std::exchange(next, next + share), share);
+      const auto* inputs = x + offsets[step];
+      hn::Vec<decltype(tag)> factors[kRun][kVectors];
+      for_each_pair<kRun, kVectors>([&](int tap, int vector) FUSIUM_LAMBDA {
         const i64 at = step + tap * run_step;
-        factors[tap] = kScalarWeights ? hn::Set(tag, weights[at]) : hn::LoadU(tag, weights + at * kLanesOf<Real>);
-      }
-      FUSIUM_UNROLL
-      for (int i = 0; i < kCount + kRun - 1; ++i, inputs += x_step) {
-        if (kScalarWeights || i == 0) keep_address(inputs);
+        factors[tap][vector] =
+            kScalarWeights ? hn::Set(tag, weights[at]) : hn::LoadU(tag, weights + vector * weight_step + at * kWidth);
+      });
+      for_each_pair<kCount + kRun - 1, kVectors>([&](int i, int vector) FUSIUM_LAMBDA {
+        if (vector == 0 && i > 0) inputs += x_step;
+        if (vector == 0 && (kScalarWeights || i == 0)) keep_address(inputs);
         hn::Vec<decltype(tag)> input;
         if constexpr (kIndirect) {
-          input = hn::LoadU(tag, *inputs + channel);
+          input = load_at(*inputs + channel + vector * kWidth);
         } else {
           input = hn::LoadU(tag, inputs);
         }
@@ -167,23 +200,30 @@ HWY_NOINLINE void lanewise_tile(const Product& p, const Line& line, const PixelO
         FUSIUM_UNROLL
         for (int tap = 0; tap < kRun; ++tap) {
           if (i >= tap && i - tap < kCount)
-            tile.sums[i - tap][0] = hn::MulAdd(input, factors[tap], tile.sums[i - tap][0]);
+            tile.sums[i - tap][vector] = hn::MulAdd(input, factors[tap][vector], tile.sums[i - tap][vector]);
         }
-      }
+      });
       if (--runs_left == 0) {
         runs_left = run_step;
         step += (kRun - 1) * run_step;
       }
     }
+    weights += kVectors * weight_step;
+    // GCC would park each row's address in a vector register, from where it returns only after the products.
     Real* sums = target + channel;
-    tile.for_each([&](int i, int)
-                      FUSIUM_LAMBDA { hn::StoreU(tile.sums[i][0], tag, std::exchange(sums, sums + sum_step)); });
-  }
+    tile.for_each([&](int i, int vector) FUSIUM_LAMBDA {
+      if (vector == 0 && i > 0) sums += sum_step;
+      if (vector == 0) keep_address(sums);
+      store_at(tile.sums[i][vector], sums + vector * kWidth);
+    });
+  };
+  cover_channels<Real, kMostVectors>(kIndirect ? line.channels : kWidth, multiply_vectors);
 }
 
 template <class Real, LineKind kKind, int kRun>
 void lanewise(const Product& p, const Line& line) {
-  constexpr int kMost = lesser(HWY_REGISTERS - 1 - kRun, kLineTile);
+  constexpr int kMost =
+      kKind == LineKind::indirect && kRun == 1 ? kShortTile : lesser(HWY_REGISTERS - 1 - kRun, kLineTile);
   static constexpr auto kTiles =
       table_of<kMost>([]<int kCount>() { return &lanewise_tile<Real, kKind, kRun, kCount>; });
   const std::byte* next = line.next;
@@ -197,46 +237,82 @@ void lanewise(const Product& p, const Line& line) {
   }
 }
 
+/// Adds to the gradients of kRuns runs of taps from `step` on. A window of dy slides along each line, so that a vector
+/// of x is loaded once for a whole run.
+template <class Real, int kRun, int kRuns>
+HWY_NOINLINE void gradient_tile(const Product& p, const Line& line, int step) {
+  constexpr int kWidth = kLanesOf<Real>;
+  const hn::ScalableTag<Real> tag;
+  const i64 count = line.count;
+  const i64 dy_step = line.sum_step;
+  const auto add_vectors = [&]<int kVectors>(i64 first, const auto& load_at, const auto&) FUSIUM_LAMBDA {
+    const i64 channel = first * kWidth;
+    Tile<kRuns * kRun, kVectors, Words32::floats, Real> tile;
+    for (const Row& row : std::span(p.rows, p.row_count)) {
+      const Real* const* x[kRuns];
+      FUSIUM_UNROLL
+      for (int run = 0; run < kRuns; ++run) x[run] = p.x.as<const Real*>() + row.x + p.offsets[step + run * kRun];
+      const Real* dy = p.sums.as<Real>() + row.sum + channel;
+      Tile<kRun, kVectors, Words32::floats, Real> window;
+      // At the ends of a line, only some of the taps meet dy.
+      const auto advance = [&](i64 i, int first_tap, int last_tap) FUSIUM_LAMBDA {
+        window.for_each([&](int age, int vector) FUSIUM_LAMBDA {
+          const int tap = kRun - 1 - age;
+          if (tap > 0) window.sums[tap][vector] = window.sums[tap - 1][vector];
+          if (tap == 0 && first_tap == 0) window.sums[0][vector] = load_at(dy + vector * kWidth);
+        });
+        for_each_pair<kRuns, kVectors>([&](int run, int vector) FUSIUM_LAMBDA {
+          auto input = load_at(x[run][i] + channel + vector * kWidth);
+          if constexpr (kRun > 1) keep_in_register(input);
+          FUSIUM_UNROLL
+          for (int tap = 0; tap < kRun; ++tap) {
+            auto& sum = tile.sums[run * kRun + tap][vector];
+            if (tap >= first_tap && tap <= last_tap) sum = hn::MulAdd(input, window.sums[tap][vector], sum);
+          }
+        });
+      };
+      FUSIUM_UNROLL
+      for (int i = 0; i < kRun - 1; ++i, dy += dy_step) {
+        if (i < count) advance(i, 0, i);
+      }
+#pragma GCC unroll 1
+      for (i64 i = kRun - 1; i < count; ++i, dy += dy_step) advance(i, 0, kRun - 1);
+      FUSIUM_UNROLL
+      for (int tap = 1; tap < kRun; ++tap) advance(count + tap - 1, tap, kRun - 1);
+    }
+    Real* const gradients = p.weights.as<Real>() + first * line.weight_step + step * kWidth;
+    const i64 weight_step = line.weight_step;
+    tile.for_each([&](int tap, int vector) FUSIUM_LAMBDA {
+      Real* const at = gradients + vector * weight_step + tap * kWidth;
+      hn::StoreU(hn::Add(hn::LoadU(tag, at), tile.sums[tap][vector]), tag, at);
+    });
+  };
+  cover_channels<Real, kPointerVectors<kRun>>(line.channels, add_vectors);
+}
+
+template <class Real, int kRun>
+void indirect_gradient(const Product& p, const Line& line) {
+  // The window takes as many registers as a run's sums, and each run needs an address register.
+  constexpr int kMost = lesser((HWY_REGISTERS - 1) / (kRun * kPointerVectors<kRun>)-1, 9);
+  static constexpr auto kTiles = table_of<kMost>([]<int kRuns>() { return &gradient_tile<Real, kRun, kRuns>; });
+  for (int step = 0; step < p.steps;) {
+    const int runs = next_tile<kMost>((p.steps - step) / kRun);
+    kTiles[runs - 1](p, line, step);
+    step += runs * kRun;
+  }
+}
+
+/// The array of kernel<run>() for each length of run.
+template <class Real, class Kernel>
+constexpr ProductKernels::Lanewise by_run(const Kernel& kernel) {
+  // f64 is too rare to be worth the code for runs.
+  constexpr int kGrowth = std::is_same_v<Real, float> ? 2 : 0;
+  return table_of<4>([&]<int kEntry>() { return kernel.template operator()<1 + (kEntry - 1) * kGrowth>(); });
+}
+
 template <class Real, LineKind kKind>
 constexpr ProductKernels::Lanewise lanewise_kernels() {
-  // f64 is too rare to be worth the code for runs.
-  return table_of<4>(
-      []<int kEntry>() { return &lanewise < Real, kKind, std::is_same_v<Real, float> ? 2 * kEntry - 1 : 1 > ; });
-}
-
-template <class Real, int kRows>
-HWY_NOINLINE void add_lanewise_tile(const Product& p, const Row* rows) {
-  const hn::ScalableTag<Real> tag;
-  const Real* x[kRows];
-  FUSIUM_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    x[row] = p.x.as<Real>() + rows[row].x;
-    keep_address(x[row]);
-  }
-  Tile<kRows, 1, Words32::floats, Real> tile;
-  const Real* weights = p.weights.as<Real>();
-  const i64 pitch = p.x_pitch;
-#pragma GCC unroll 1
-  for (const i64 at : std::span(p.offsets, p.steps)) {
-    const auto factor = hn::LoadU(tag, std::exchange(weights, weights + pitch));
-    tile.for_each([&](int row, int) FUSIUM_LAMBDA {
-      tile.sums[row][0] = hn::MulAdd(hn::LoadU(tag, x[row] + at), factor, tile.sums[row][0]);
-    });
-  }
-  tile.for_each([&](int row, int) FUSIUM_LAMBDA {
-    Real* const sums = p.sums.as<Real>() + rows[row].sum;
-    hn::StoreU(hn::Add(hn::LoadU(tag, sums), tile.sums[row][0]), tag, sums);
-  });
-}
-
-template <class Real>
-void add_lanewise(const Product& p) {
-  static constexpr auto kTiles = table_of<kLineTile>([]<int kRows>() { return &add_lanewise_tile<Real, kRows>; });
-  for (int first = 0; first < p.row_count;) {
-    const int size = next_tile<kLineTile>(p.row_count - first);
-    kTiles[size - 1](p, p.rows + first);
-    first += size;
-  }
+  return by_run<Real>([]<int kRun>() { return &lanewise<Real, kKind, kRun>; });
 }
 
 template <class Real>
@@ -292,7 +368,7 @@ ProductKernels kernels_for() {
           .vector_weights = lanewise_kernels<Real, LineKind::vector_weights>(),
           .scalar_weights = lanewise_kernels<Real, LineKind::scalar_weights>(),
           .indirect = lanewise_kernels<float, LineKind::indirect>(),
-          .add_lanewise = add_lanewise<Real>,
+          .indirect_gradient = by_run<Real>([]<int kRun>() { return &indirect_gradient<Real, kRun>; }),
           .spread = spread<Real>};
 }
 

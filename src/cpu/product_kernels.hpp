@@ -16,7 +16,7 @@ struct Product {
   int steps;
   Elements weights;
   Elements sums;
-  int x_pitch = 0;      ///< Between neighbouring pixels. Only AMX and add_lanewise need it.
+  int x_pitch = 0;      ///< Between neighbouring pixels. Only AMX needs it.
   bool x_ends = false;  ///< Whether nothing may be read after the last row. The rows are then neighbours.
 };
 
@@ -26,9 +26,9 @@ struct Line {
   i64 x_step;
   i64 sum_step;
   int run_step;         ///< From one step of a run to the next.
-  int vectors = 1;      ///< Of channels, which only a patch of pointers has more of.
-  i64 weight_step = 0;  ///< From one of those to the next.
-  /// Where to go on fetching from, by this many bytes for each vector of sums.
+  int channels = 0;     ///< Of a patch of pointers. Any other has one vector.
+  i64 weight_step = 0;  ///< From one vector of them to the next.
+  /// Where to go on fetching from, by this many bytes for each vector of sums and each run of steps.
   const std::byte* next = nullptr;
   i64 next_step = 0;
 };
@@ -60,9 +60,8 @@ struct ProductKernels {
   Lanewise scalar_weights;
   /// As vector_weights, but x is a patch of pointers. Not for f64.
   Lanewise indirect;
-  /// Here too x is a vector, and so is a step's weight, but each row has one vector of sums, which it adds to.
-  /// The weights are x_pitch apart.
-  void (*add_lanewise)(const Product& product);
+  /// The transpose of `indirect`, for f64 too: it reads the sums, and adds to the weights.
+  Lanewise indirect_gradient;
 
   /// Makes `planes` planes of a vector for each pixel of a patch. Lane i of plane p is channel `channels[i] + p`.
   void (*spread)(const Matrix& patch, i64 pixels, const int* channels, i64 planes, Elements target, i64 plane_pitch);

@@ -1,12 +1,15 @@
 // The gradients of a weight and of a bias, on the forward pass's kernels with the roles changed: the sum runs over the
 // pixels of a box, dy takes the weights' place, and a row is a tap of an input channel.
 //
+// A depthwise problem has its channels across the lanes instead, and a patch of pointers as in its forward pass.
+//
 // AMX needs the steps of a sum side by side. There the patch is planes of bf16, and the sum runs over all of a plane's
 // pixels, in pairs; dy is zero for those between the lines of the box.
 #include <algorithm>
 #include <cstring>
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "core/parallel.hpp"
 #include "cpu/amx.hpp"
@@ -34,6 +37,15 @@ void add_to(Elements sums, Elements part, i64 count) {
   for (i64 i = 0; i < count; ++i) target[i] += source[i];
 }
 
+/// Whether a depthwise problem is read where it lies.
+bool reads_in_place(const WeightGradientProblem& problem, int lanes) {
+  const ConvProblem& p = problem.conv;
+  // Such pixels crowd into a few sets of L1, which a line would leave before its next vector is read.
+  const bool crowded = lanes < 16 && p.y.strides[kWidth] % 256 == 0;
+  return (problem.bias ? p.dtype() == DType::f32 : points_into_x(p)) && p.y.strides[kChannel] == 1 && !crowded &&
+         p.y.bytes() <= std::numeric_limits<int>::max();
+}
+
 /// A task sums one tile over one of `splits` runs of boxes. Its sums are (panel, input channel, tap, lane). A panel is
 /// of output channels or, if the problem is depthwise, one vector of groups.
 class WeightGradientStep final : public Step {
@@ -45,8 +57,9 @@ class WeightGradientStep final : public Step {
         real_(sum_type(p_.dtype())),
         kernels_(product_kernels(p_.dtype(), instruction_set().amx && !depthwise_ && p_.taps() <= kMostRows)),
         panel_(depthwise_ ? kernels_.lanes : kernels_.panel),
+        in_place_(depthwise_ && reads_in_place(problem, kernels_.lanes)),
         staged_(depthwise_ && p_.y.strides[kChannel] == 1 && p_.taps() <= 9 ? 32 : panel_),
-        pixels_(pixel_grid(p_, box_pixels(), 64)),
+        pixels_(pixel_grid(p_, box_pixels(threads), 64)),
         patch_(p_, pixels_.box),
         taps_(patch_.taps(p_.weight)),
         threads_(p_.y.elements() * p_.taps() < kWorthThreads / p_.in_channels() ? 1 : threads) {
@@ -56,9 +69,12 @@ class WeightGradientStep final : public Step {
     pitches_ = depthwise_                            ? Pitches{.pixel = staggered(staged_), .channel = 1}
                : p_.x.strides[kChannel] == 1 && !amx ? Pitches{.pixel = staggered(inputs), .channel = 1}
                                                      : Pitches{.pixel = 1, .channel = staggered(patch_.pixels())};
+    // In place, the patch is one pixel: the padding's zeros, or a bias's ones.
     patch_elements_ =
-        greater(patch_.pixels() * pitches_.pixel,
-                (amx ? std::min({inputs, i64{p_.in_channels()}, kStagedPlanes}) : inputs) * pitches_.channel);
+        in_place_
+            ? tiles_.box[kGroups]
+            : greater(patch_.pixels() * pitches_.pixel,
+                      (amx ? std::min({inputs, i64{p_.in_channels()}, kStagedPlanes}) : inputs) * pitches_.channel);
     const i64 plane = plane_for_each_tap() ? patch_.span(pixels_.box) : patch_.pixels();
     plane_words_ = amx ? staggered(ceil_div(plane, 2) + kAmxSide) : 0;
     panel_sums_ = inputs * p_.taps() * panel_;
@@ -67,12 +83,15 @@ class WeightGradientStep final : public Step {
 
     ScratchLayout layout;
     patch_at_ = layout.reserve(patch_elements_, size_of(real_));
-    dy_at_ = layout.reserve((amx ? 2 * plane_words_ : pixels_.box_volume()) * staggered(staged_), size_of(real_));
+    const i64 dy_pixels = in_place_ ? 0 : amx ? 2 * plane_words_ : pixels_.box_volume();
+    dy_at_ = layout.reserve(dy_pixels * staggered(staged_), size_of(real_));
     planes_at_ = layout.reserve(
         (plane_for_each_tap() ? round_up(p_.in_channels() * p_.taps(), kAmxSide) : inputs) * plane_words_,
         sizeof(float));
     dy_pairs_at_ = layout.reserve(plane_words_ * panel_, sizeof(float));
     offsets_at_ = layout.reserve(pixels_.box_volume(), sizeof(int));
+    pointers_at_ = layout.reserve(depthwise_ ? patch_.pixels() : 0, sizeof(void*));
+    lines_at_ = layout.reserve(depthwise_ ? pixels_.box_volume() / pixels_.box[kWidth] : 0, sizeof(Row));
     sums_at_ = layout.reserve(splits_ == 1 ? tile_sums_ : 0, size_of(real_));
     thread_bytes_ = layout.bytes();
   }
@@ -96,9 +115,11 @@ class WeightGradientStep final : public Step {
       std::memset(sums.data, 0, tile_sums_ * size_of(real_));
       std::memset(scratch, 0, offsets_at_);  // Lanes past the last channel are multiplied too.
       if (bias_) fill_with_ones({scratch + patch_at_, real_});
+      if (depthwise_ && (bias_ || !in_place_)) point_into_patch(scratch);
       const AmxScope scope(kernels_.amx());
+      const auto add_box = depthwise_ ? &WeightGradientStep::add_depthwise_box : &WeightGradientStep::add_dense_box;
       for (i64 box = pixels_.count() * split / splits_; box < pixels_.count() * (split + 1) / splits_; ++box)
-        add_box(arguments, tile, pixels_.at(box), scratch, sums);
+        (this->*add_box)(arguments, tile, pixels_.at(box), scratch, sums);
       if (splits_ == 1) write(arguments, tile, sums);
     });
     if (splits_ == 1) return;
@@ -130,11 +151,16 @@ class WeightGradientStep final : public Step {
   /// For AMX: the planes that are in f32 at once, on their way to bf16.
   static constexpr i64 kStagedPlanes = 32;
 
-  /// A panel of dy stays in L1, except that a large depthwise filter spreads the cost of its halo over a larger box.
-  [[nodiscard]] i64 box_pixels() const {
+  /// The pixels that hide the loading and storing of a register tile's sums.
+  static constexpr i64 kLongSum = 256;
+
+  /// A panel of dy stays in L1, except that a large depthwise filter spreads the cost of its halo over a larger box,
+  /// and that sums are long where that leaves boxes enough for the threads.
+  [[nodiscard]] i64 box_pixels(int threads) const {
     const auto fitting = static_cast<i64>(kPanelBytes / (panel_ * size_of(real_)));
     const i64 factor = kernels_.amx() ? 4 : depthwise_ && p_.taps() > 9 ? 3 : 1;
-    return lesser(factor * fitting, kMostTaps / p_.taps());
+    const i64 share = p_.y.elements() / p_.y.shape[kChannel] / (2 * threads);
+    return lesser(greater(factor * fitting, lesser(share, kLongSum)), kMostTaps / p_.taps());
   }
 
   [[nodiscard]] TileDimension lane_dimension() const { return depthwise_ ? kGroups : kOutputs; }
@@ -168,7 +194,8 @@ class WeightGradientStep final : public Step {
     const double sums = vectors * inputs * p_.taps();
     const double input_vectors = depthwise_ ? vectors : inputs / kernels_.lanes;
     const double step = kernels_.amx() ? cost::kAmxStep / (2 * kAmxSide) : cost::kMultiplyAdd;
-    const double box = pixels_.box_volume() * (sums * step + vectors * cost::kTranspose) +
+    const double calls = depthwise_ || kernels_.amx() ? 0 : sums * kernels_.lanes / (kernels_.tile_rows * panel_);
+    const double box = pixels_.box_volume() * (sums * step + vectors * cost::kTranspose) + calls * cost::kCall +
                        patch_.volume() * input_vectors * cost::kTranspose + cost::kTask;
     // The sums of a split go to another core.
     const double task = ceil_div(pixels_.count(), splits) * box + sums * cost::kTranspose * (splits > 1 ? 5 : 2);
@@ -176,6 +203,10 @@ class WeightGradientStep final : public Step {
   }
 
   void list_rows() {
+    if (depthwise_) {
+      tap_pixels_ = tap_offsets(taps_, 1, {.pixel = 1, .channel = 0});
+      return;
+    }
     for (i64 input = 0; input < tiles_.box[kInputs] && !kernels_.amx(); ++input) {
       for (const Tap& tap : taps_.list) {
         rows_.push_back({.x = static_cast<int>(tap.pixel * pitches_.pixel + input * pitches_.channel),
@@ -240,8 +271,69 @@ class WeightGradientStep final : public Step {
     return {starts, end};
   }
 
-  void add_box(const Arguments& arguments, const TileGrid::Box& tile, const PixelBox& box, std::byte* scratch,
-               Elements sums) const {
+  /// Copies `channels` channels of dy from `first` on, to pixels that are `pitch` apart.
+  void stage_dy(const Arguments& arguments, std::span<const LineStart> starts, i64 length, i64 first, i64 channels,
+                Elements target, i64 pitch) const {
+    const Elements source = Elements{arguments.operands[kY], p_.dtype()} + first * p_.y.strides[kChannel];
+    for (i64 line = 0; line < std::ssize(starts); ++line) {
+      copy({source + starts[line].dy, p_.y.strides[kWidth], p_.y.strides[kChannel]},
+           {target + (kernels_.amx() ? starts[line].pixel : line * length) * pitch, pitch, 1}, static_cast<int>(length),
+           static_cast<int>(channels));
+    }
+  }
+
+  /// These pointers serve every box.
+  void point_into_patch(std::byte* scratch) const {
+    auto* const pointers = reinterpret_cast<const std::byte**>(scratch + pointers_at_);
+    const i64 step = bias_ ? 0 : pitches_.pixel * static_cast<i64>(size_of(real_));
+    for (i64 i = 0, count = patch_.pixels(); i < count; ++i) pointers[i] = scratch + patch_at_ + i * step;
+  }
+
+  void add_depthwise_box(const Arguments& arguments, const TileGrid::Box& tile, const PixelBox& box, std::byte* scratch,
+                         Elements sums) const {
+    const Elements patch{scratch + patch_at_, real_};
+    const Pixels strides = in_place_ ? pixel_strides(p_.y) : dense_strides(box.size, pitches_.pixel);
+    auto* const lines = reinterpret_cast<Row*>(scratch + lines_at_);
+    Patch::Outputs outputs = patch_.outputs(box, taps_.phases[0]);
+    const i64 length = std::exchange(outputs.count[kWidth], 1);
+    const int line_count = patch_.list_rows(outputs, 1, strides, lines);
+    const auto multiply = [&](Elements dy, i64 channel, i64 channels) {
+      kernels_.indirect_gradient[run_along(p_, 2) / 2]({.x = {scratch + pointers_at_, real_},
+                                                        .rows = lines,
+                                                        .row_count = line_count,
+                                                        .offsets = tap_pixels_.data(),
+                                                        .steps = p_.taps(),
+                                                        .weights = sums + channel / panel_ * panel_sums_,
+                                                        .sums = dy},
+                                                       {.count = static_cast<int>(length),
+                                                        .x_step = 1,
+                                                        .sum_step = strides[kWidth],
+                                                        .run_step = 1,
+                                                        .channels = static_cast<int>(channels),
+                                                        .weight_step = panel_sums_});
+    };
+    const i64 first = tile.origin[kGroups];
+    if (in_place_) {
+      if (!bias_)
+        patch_.point(box, reinterpret_cast<const float*>(arguments.operands[kX]) + first, {}, pixel_strides(p_.x),
+                     patch.as<float>(), reinterpret_cast<const float**>(scratch + pointers_at_));
+      return multiply(Elements{arguments.operands[kY], real_} + (dot(box.origin, strides) + first), 0,
+                      tile.size[kGroups]);
+    }
+    const Elements dy{scratch + dy_at_, real_};
+    std::array<LineStart, kMostLines> room;
+    const std::span<const LineStart> starts = list_lines(box, room.data());
+    if (!bias_) patch_.clear(box, patch, patch_elements_);
+    for (i64 channel = 0; channel < tile.size[kGroups]; channel += staged_) {
+      const i64 channels = lesser(tile.size[kGroups] - channel, staged_);
+      stage_dy(arguments, starts, length, first + channel, channels, dy, pitches_.pixel);
+      stage_x(arguments, box, first + channel, channels, patch);
+      multiply(dy, channel, channels);
+    }
+  }
+
+  void add_dense_box(const Arguments& arguments, const TileGrid::Box& tile, const PixelBox& box, std::byte* scratch,
+                     Elements sums) const {
     const Elements patch{scratch + patch_at_, real_};
     const Elements dy{scratch + dy_at_, real_};
     const bool amx = kernels_.amx();
@@ -254,45 +346,32 @@ class WeightGradientStep final : public Step {
         offsets[line * length + i] = static_cast<int>((starts[line].pixel + i) * pitches_.pixel);
     }
 
-    if (!bias_) patch_.clear(box, patch, patch_elements_);
+    patch_.clear(box, patch, patch_elements_);
     const i64 first_input = tile.origin[kGroups] * p_.in_channels() + tile.origin[kInputs];
     const i64 words = round_up(ceil_div(patch_.span(box.size), 2), kAmxSide);
     if (amx) {
       stage_planes(arguments, box, first_input, tile.size[kInputs], patch, {scratch + planes_at_, DType::bf16});
       std::memset(dy.data, 0, 2 * words * panel_ * sizeof(float));
-    } else if (!depthwise_) {
+    } else {
       stage_x(arguments, box, first_input, tile.size[kInputs], patch);
     }
     const i64 first_output = tile.origin[kGroups] * p_.out_channels() + tile.origin[kOutputs];
-    const i64 outputs = tile.size[lane_dimension()];
-    for (i64 output = 0; output < outputs; output += panel_, sums = sums + panel_sums_) {
-      const i64 count = lesser(outputs - output, panel_);
-      const i64 width = depthwise_ ? pitches_.pixel : amx ? panel_ : round_up(count, kernels_.lanes);
-      const i64 lane = output % staged_;
-      const i64 staged = lesser(outputs - output, staged_);
-      const Elements source =
-          Elements{arguments.operands[kY], p_.dtype()} + (first_output + output) * p_.y.strides[kChannel];
-      for (i64 line = 0; line < std::ssize(starts) && lane == 0; ++line) {
-        copy({source + starts[line].dy, p_.y.strides[kWidth], p_.y.strides[kChannel]},
-             {dy + (amx ? starts[line].pixel : line * length) * width, width, 1}, static_cast<int>(length),
-             static_cast<int>(staged));
-      }
-      const Product product{.x = patch + lane,
-                            .rows = rows_.data(),
-                            .row_count = static_cast<int>(tile.size[kInputs] * p_.taps()),
-                            .offsets = offsets,
-                            .steps = static_cast<int>(box.volume()),
-                            .weights = dy + lane,
-                            .sums = sums,
-                            .x_pitch = static_cast<int>(pitches_.pixel)};
+    for (i64 output = 0; output < tile.size[kOutputs]; output += panel_, sums = sums + panel_sums_) {
+      const i64 count = lesser(tile.size[kOutputs] - output, panel_);
+      const i64 width = amx ? panel_ : round_up(count, kernels_.lanes);
+      stage_dy(arguments, starts, length, first_output + output, count, dy, width);
       if (amx) {
         add_on_amx(scratch, tile.size[kInputs], words, count, sums);
-      } else if (depthwise_) {
-        if (lane == 0) stage_x(arguments, box, first_output + output, staged, patch);
-        kernels_.add_lanewise(product);
-      } else {
-        kernels_.multiply(product, static_cast<int>(width / kernels_.lanes), true, nullptr);
+        continue;
       }
+      kernels_.multiply({.x = patch,
+                         .rows = rows_.data(),
+                         .row_count = static_cast<int>(tile.size[kInputs] * p_.taps()),
+                         .offsets = offsets,
+                         .steps = static_cast<int>(box.volume()),
+                         .weights = dy,
+                         .sums = sums},
+                        static_cast<int>(width / kernels_.lanes), true, nullptr);
     }
   }
 
@@ -338,6 +417,7 @@ class WeightGradientStep final : public Step {
   DType real_;
   ProductKernels kernels_;
   i64 panel_;
+  bool in_place_;
   i64 staged_;  ///< The channels of dy that are copied at once. Where they are last, a vector would be a scrap.
   PixelGrid pixels_;
   Patch patch_;
@@ -349,6 +429,7 @@ class WeightGradientStep final : public Step {
   double cycles_ = Blocking().cycles;
   Pitches pitches_{};
   std::vector<Row> rows_;
+  std::vector<int> tap_pixels_;  ///< In place of rows_, if the problem is depthwise.
   i64 patch_elements_ = 0;
   i64 plane_words_ = 0;
   i64 panel_sums_ = 0;
@@ -359,6 +440,8 @@ class WeightGradientStep final : public Step {
   i64 planes_at_ = 0;
   i64 dy_pairs_at_ = 0;
   i64 offsets_at_ = 0;
+  i64 pointers_at_ = 0;
+  i64 lines_at_ = 0;
   i64 sums_at_ = 0;
   i64 thread_bytes_ = 0;
 };
@@ -411,7 +494,7 @@ Refusal check(const WeightGradientProblem& problem) {
 std::unique_ptr<Step> prepare(const WeightGradientProblem& problem, int threads) {
   auto step = std::make_unique<WeightGradientStep>(problem, threads);
   if (const std::optional<ConvProblem> linear = as_linear(problem)) {
-    if (choose_method(*linear, threads).blocking.cycles < step->cycles() * (threads > 2 ? 1 : 1.05))
+    if (choose_method(*linear, threads).blocking.cycles < step->cycles() * (threads > 2 ? 1 : 1.1))
       return std::make_unique<LinearGradientStep>(prepare(*linear, threads));
   }
   return step;

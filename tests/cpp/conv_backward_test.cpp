@@ -135,6 +135,32 @@ TEST_P(ConvBackward, OnGpu) {
 
 INSTANTIATE_TEST_SUITE_P(Cases, ConvBackward, testing::ValuesIn(backward_cases()), testing::PrintToStringParamName());
 
+/// Each length of a run of taps, on lines shorter and longer than it. The channels end within a vector, fill several
+/// tiles, or lie a multiple of 1 KB apart.
+std::vector<ConvCase> depthwise_cases() {
+  std::vector<ConvCase> cases;
+  for (const i64 kernel : {2, 3, 5, 7}) {
+    for (const auto& [channels, height, width, stride] :
+         {std::array<i64, 4>{53, 9, 70, 1}, {300, 4, 2, 1}, {256, 3, 5, 1}, {35, 11, 14, 2}, {35, 7, 8, 3}}) {
+      cases.push_back({.name = fmt::format("{}_taps_{}_channels_{}_wide", kernel, channels, width),
+                       .in = channels,
+                       .out = channels,
+                       .size = {height, width},
+                       .kernel = kernel,
+                       .options = {.stride = stride, .padding = kernel / 2, .groups = channels},
+                       .layout = kernel == 5 ? Channels::misaligned : Channels::last});
+    }
+  }
+  return cases;
+}
+
+class DepthwiseGradient : public ConvBackward {};
+
+TEST_P(DepthwiseGradient, OnCpu) { check(for_each_cpu_target); }
+
+INSTANTIATE_TEST_SUITE_P(Cases, DepthwiseGradient, testing::ValuesIn(depthwise_cases()),
+                         testing::PrintToStringParamName());
+
 /// Taps along the height shift dy only where there are pixels enough for the multiprocessors.
 class ShiftedGradient : public ConvBackward {};
 

@@ -97,6 +97,29 @@ def test_convolution_lays_its_results_out_as_pytorch_does(device, x_last, weight
     assert_like_stock(lambda: with_gradients(torch.conv2d(x, weight, padding=1), x, weight), tolerance=1e-3)
 
 
+def test_a_convolutions_layout_follows_pytorchs_choice_of_library(monkeypatch):
+    x, weight = torch.randn(2, 8, 4, 6, 6).to(memory_format=torch.channels_last_3d), torch.randn(8, 8, 3, 3, 3)
+    strides = set()
+    for enabled in (True, False, True):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        assert_like_stock(lambda: torch.conv3d(x, weight), tolerance=1e-3)
+        strides.add(torch.conv3d(x, weight).stride())
+    assert len(strides) == 1 + torch.backends.mkldnn.is_available()
+
+
+def test_convolutions_that_differ_only_in_their_options_do_not_share_a_plan():
+    x, weight = torch.randn(1, 4, 9, 9), torch.randn(4, 4, 3, 3)
+    for options in ({}, {"stride": (1, 2)}, {"stride": (2, 1)}, {"padding": (1, 2)}, {"dilation": (1, 2)}):
+        assert_like_stock(lambda options=options: torch.conv2d(x, weight, **options), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "outputs"), [(5, 9), (48, 67), (120, 480), (1024, 19), (1030, 19)])
+def test_a_convolution_of_one_pixel(inputs, outputs, dtype):
+    model, x = nn.Conv2d(inputs, outputs, 1, dtype=dtype), torch.randn(1, inputs, 1, 1, dtype=dtype)
+    assert_like_stock(lambda: model(x), **({} if dtype == torch.float32 else {"tolerance": 2e-2}))
+
+
 def test_autocast(device):
     model, x = small_network(device)
     with torch.autocast(device, torch.bfloat16):

@@ -202,6 +202,13 @@ def test_errors_name_their_cause(call, message):
         call(*layer()[:2])
 
 
+@pytest.mark.parametrize("groups", [1.5, None, 1 << 70])
+def test_groups_must_be_an_integer(groups):
+    x = torch.randn(2, 2, 3)
+    with pytest.raises(TypeError, match=f"an option is {groups}"):
+        fusium.conv(x, x, groups=groups)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_traces_under_torch_compile(dynamic):
     def function(image, kernel, x, weight, bias):

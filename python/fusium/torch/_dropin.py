@@ -13,7 +13,7 @@ import torch
 
 from fusium._errors import Error
 from fusium.torch import _attention, _attention_overrideable, _convolution, _linear, _mkldnn, _multi_head
-from fusium.torch._routes import DECOMPOSED
+from fusium.torch._routes import DECOMPOSED, takes_keys
 
 _BACKENDS = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
 _ROUTES = {
@@ -90,7 +90,7 @@ def _install(choice: _Choice) -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for (operator, key), kernel in kernels.items():
             library = outer if key in DECOMPOSED else libraries[operator.namespace]
-            library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+            library.impl(operator, kernel, key, with_keyset=takes_keys(key), allow_override=True)
             _recent_kernels.append(torch.library.get_kernel(operator, torch._C._dispatch_key_parse(key)))
 
 

@@ -1,5 +1,6 @@
 """Linear layers, convolutions and their gradients on plain tensors. The drop-in's calls, `run_*`, are counted."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from fusium.torch._host import TORCH
 from fusium.torch._stats import SERVED
 
 X, WEIGHT, BIAS = range(3)
+LayoutRule = Callable[[Tensor, Tensor, Geometry], _native.Layout]
+"""A function of x, the weight and the geometry. It is asked when a plan is built, and not by the calls that reuse it."""
 
 
 def allows_tf32(x: Tensor, geometry: Geometry | None) -> bool:
     """Says what PyTorch's settings say for a convolution or, without a geometry, for a matrix product."""
-    if x.dtype != torch.float32 or not x.is_cuda:
+    if not x.is_cuda or x.dtype != torch.float32:
         return False
     return torch._C._get_fp32_precision_getter("cuda", "matmul" if geometry is None else "conv") == "tf32"
 
@@ -39,7 +42,7 @@ def run_layer(
     ops: PostOps,
     operands: list[Tensor],
     geometry: Geometry | None = None,
-    out: Tensor | _native.Layout | None = None,
+    out: Tensor | _native.Layout | LayoutRule | None = None,
 ) -> Tensor:
     """Is a convolution, or a linear layer if there is no geometry."""
     name = "linear" if geometry is None else "conv"
@@ -58,7 +61,7 @@ def run_gradient(
     x: Tensor,
     weight: Tensor,
     geometry: Geometry | None = None,
-    out: Tensor | _native.Layout | None = None,
+    out: Tensor | _native.Layout | LayoutRule | None = None,
 ) -> Tensor:
     """Returns the gradient of X, WEIGHT or BIAS, by default laid out like it."""
     result, engine = gradient(which, dy, x, weight, geometry, out)

@@ -76,10 +76,8 @@ def _convolve(
     out: Tensor | None = None,
 ) -> Tensor:
     x = x.to_dense()
-    if weight.is_mkldnn:
-        layout = Layout.channels_last if x.dim() > 3 else Layout.channels_first
-    else:
-        layout = stock_layout(x, weight, geometry)
+    packed_layout = Layout.channels_last if x.dim() > 3 else Layout.channels_first
+    layout = packed_layout if weight.is_mkldnn else stock_layout()
     operands = [operand.to_dense() for operand in operands]
     return run_layer(x, _readable(weight), _dense(bias), ops, operands, geometry, layout if out is None else out)
 

@@ -1,5 +1,6 @@
 """How a call gets from PyTorch's dispatcher to Fusium, and back if it is refused."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,11 @@ DECOMPOSED = "AutogradNestedTensor", "FuncTorchVmapMode"
 """Where PyTorch takes a composite operator apart, whatever the device, before the other keys are reached."""
 
 
+def takes_keys(key: str) -> bool:
+    """Says whether a kernel at this key takes the dispatch keys first. Where dispatching ends, they only cost time."""
+    return key.removeprefix("Mkldnn") not in DENSE
+
+
 @dataclass(frozen=True)
 class Route:
     """One operator. Its functions take the operator's arguments, and raise Error to leave the call to PyTorch."""
@@ -36,7 +42,7 @@ class Route:
     """The dispatch keys, of those that are taken over, at which PyTorch can run the operator itself."""
 
     def kernels(self, backend: str, strict: bool) -> dict[str, Kernel]:
-        """Returns what to register for "CPU" or "CUDA", by dispatch key. They take the dispatch keys first."""
+        """Returns what to register for "CPU" or "CUDA", by dispatch key. See `takes_keys`."""
         kernels = {backend: self._or_stock(self.serve, backend, strict)}
         others = {
             f"Mkldnn{backend}": self.serve,
@@ -65,15 +71,17 @@ class Route:
 
     def _or_stock(self, serve: Kernel, key: str, strict: bool) -> Kernel:
         stock = self._stock_kernel(key) if key in self.stock and not strict else None
+        if stock is not None and not takes_keys(key):
+            stock = functools.partial(stock, DispatchKeySet(torch._C._dispatch_key_parse(key)))
 
-        def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
             try:
                 return serve(*args, **kwargs)
             except Error as reason:
                 if stock is None or isinstance(reason, MisuseError):
                     raise
                 count_hand_back(reason)
-            return stock(keys, *args, **kwargs)
+            return stock(*args, **kwargs)
 
         return kernel
 

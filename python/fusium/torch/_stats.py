@@ -1,12 +1,13 @@
 """Counts what the drop-in serves and what it hands back."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from fusium._errors import Error
 
-SERVED: Counter[tuple[str, str]] = Counter()
+SERVED: defaultdict[tuple[str, str], int] = defaultdict(int)
+"""Not a Counter, which takes three times as long to add to."""
 _HANDED_BACK: Counter[str] = Counter()
 
 
@@ -27,7 +28,7 @@ def count_hand_back(reason: Error) -> None:
 
 def stats() -> Stats:
     """Returns a copy of the counts."""
-    return Stats(SERVED.copy(), _HANDED_BACK.copy())
+    return Stats(Counter(SERVED), _HANDED_BACK.copy())
 
 
 def reset_stats() -> None:
