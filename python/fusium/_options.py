@@ -63,4 +63,6 @@ def geometry(
     else:
         before = after = _integers("padding", padding)
     extra = _integers("output_padding", output_padding)
+    if not isinstance(groups, int) and not hasattr(groups, "__index__"):
+        raise Error(f"groups is {groups!r}; expected an integer")
     return _integers("stride", stride), before, after, _integers("dilation", dilation), extra, groups, bool(transposed)

@@ -170,8 +170,7 @@ void Call::integers(nb::handle values) {
   const i64 number = nested ? PySequence_Fast_GET_SIZE(values.ptr()) : PyLong_AsLongLong(values.ptr());
   if (number == -1 && PyErr_Occurred() != nullptr) {
     PyErr_Clear();
-    throw nb::type_error(
-        fmt::format("an option is {}; expected an integer of 64 bits", nb::repr(values).c_str()).c_str());
+    invalid("an option is {}; expected an integer of 64 bits", nb::repr(values).c_str());
   }
   option(nested);
   option(number);

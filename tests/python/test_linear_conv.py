@@ -195,18 +195,13 @@ def test_offsets_past_2_to_the_31_elements(engine, groups, layout):
         (lambda x, w: fusium.conv(x, x, stride=1.5), "stride is 1.5"),
         (lambda x, w: fusium.conv(x, x, padding=[(1, 2, 3)]), "padding is"),
         (lambda x, w: fusium.conv(x, x, groups=0), "groups is 0"),
+        (lambda x, w: fusium.conv(x, x, groups=1.5), "groups is 1.5"),
+        (lambda x, w: fusium.conv(x, x, stride=1 << 70), f"is {1 << 70}; expected an integer of 64 bits"),
     ],
 )
 def test_errors_name_their_cause(call, message):
     with pytest.raises(fusium.Error, match=message):
         call(*layer()[:2])
-
-
-@pytest.mark.parametrize("groups", [1.5, None, 1 << 70])
-def test_groups_must_be_an_integer(groups):
-    x = torch.randn(2, 2, 3)
-    with pytest.raises(TypeError, match=f"an option is {groups}"):
-        fusium.conv(x, x, groups=groups)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
