@@ -1,4 +1,4 @@
-"""Draws workloads from the layers of timm's and transformers' models: `python bench/draw_models.py gpu` or `cpu`.
+"""Draws workloads from the layers of timm's and transformers' models: `python bench/draw_models.py gpu|cpu [seed]`.
 
 Each case is one layer, chosen at random from a model that runs on the meta device at a random batch size and length.
 """
@@ -261,8 +261,8 @@ def draw_case(op: str, device: str, backward: bool, rng: random.Random) -> Field
     return {"name": name.split("_")[0], "family": family} | fields | {"backward": backward}
 
 
-def main(device: str) -> None:
-    rng, names = random.Random(0), Counter[str]()
+def main(device: str, seed: str = "0") -> None:
+    rng, names = random.Random(int(seed)), Counter[str]()
     for op, count in BUDGETS[device].counts.items():
         for index in range(count):
             while not (case := draw_case(op, device, index >= count * 3 // 4, rng)):
@@ -274,4 +274,4 @@ def main(device: str) -> None:
 
 if __name__ == "__main__":
     with torch.device("meta"), torch.no_grad():
-        main(sys.argv[1])
+        main(*sys.argv[1:])
