@@ -22,7 +22,7 @@ class ConvStep final : public Step {
         epilogue_(p.y, p.post),
         constant_(p.constant),
         dtype_(p.dtype()),
-        has_post_ops_(!p.post.empty()),
+        finishes_(!method_->writes_y || (!p.post.empty() && !method_->adds_bias)),
         threads_(threads) {
     ScratchLayout layout = method_->scratch;
     epilogue_scratch_ = layout.reserve(1, Epilogue::kScratchBytes);
@@ -56,24 +56,26 @@ class ConvStep final : public Step {
       const i64 last = std::exchange(last_input_of(worker), input);
       const i64 group = input % blocking_.groups;
       const i64 channel = index % ranges * blocking_.range;
-      const ConvTask task{.box = blocking_.pixels.at(input / blocking_.groups),
-                          .group = group,
-                          .channel = channel,
-                          .channels = lesser(blocking_.range, blocking_.channels - channel),
-                          .same_box = last >= input - group && last < input - group + blocking_.groups,
-                          .same_input = last == input,
-                          .x = {arguments.operands[ConvProblem::kX], dtype_},
-                          .y = {arguments.operands[ConvProblem::kY], sum_type(dtype_)},
-                          .weight = {arguments.operands[ConvProblem::kWeight], dtype_},
-                          .packed = {packed, sum_type(dtype_)},
-                          .scratch = arguments.workspace + worker * thread_bytes_};
+      const ConvTask task{
+          .box = blocking_.pixels.at(input / blocking_.groups),
+          .group = group,
+          .channel = channel,
+          .channels = lesser(blocking_.range, blocking_.channels - channel),
+          .last_box = last < 0 ? std::nullopt : std::optional(blocking_.pixels.at(last / blocking_.groups)),
+          .same_input = last == input,
+          .x = {arguments.operands[ConvProblem::kX], dtype_},
+          .y = {arguments.operands[ConvProblem::kY], sum_type(dtype_)},
+          .weight = {arguments.operands[ConvProblem::kWeight], dtype_},
+          .bias = {method_->adds_bias ? arguments.operands[ConvProblem::kFirstOther] : nullptr, sum_type(dtype_)},
+          .packed = {packed, sum_type(dtype_)},
+          .scratch = arguments.workspace + worker * thread_bytes_};
       Block sums{};
       std::ranges::copy(task.box.origin, sums.origin.begin());
       std::ranges::copy(task.box.size, sums.size.begin());
       sums.origin[ConvProblem::kChannel] = group * blocking_.channels + channel;
       sums.size[ConvProblem::kChannel] = task.channels;
       method_->compute(task, sums);
-      if (method_->writes_y && !has_post_ops_) return;
+      if (!finishes_) return;
       epilogue_.run(sums, arguments.operands[ConvProblem::kY], arguments.operands.subspan(ConvProblem::kFirstOther),
                     task.scratch + epilogue_scratch_);
     });
@@ -92,7 +94,7 @@ class ConvStep final : public Step {
   Epilogue epilogue_;
   std::shared_ptr<ConstantStore> constant_;  ///< Owns packed_.
   DType dtype_;
-  bool has_post_ops_;
+  bool finishes_;  ///< Whether the method leaves anything to the epilogue.
   int threads_;
   std::byte* packed_ = nullptr;
   i64 epilogue_scratch_ = 0;

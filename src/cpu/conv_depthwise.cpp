@@ -49,7 +49,7 @@ class Depthwise final : public ConvMethod {
     const Pixels strides = writes_y ? y_strides_ : dense_strides(task.box.size, pitch_);
     set_sums(block, sums, strides, 1);
     if (patch_.has_gaps()) std::memset(sums.data, 0, task.box.size[0] * strides[0] * sizeof(float));
-    if (in_place_ || !task.same_box) point(task);
+    if (in_place_ || !task.last_box || task.last_box->origin != task.box.origin) point(task);
     if (!in_place_) copy_inputs(task);
 
     // Where whole lines of x follow each other, each line of outputs fetches what the next one adds to its inputs.

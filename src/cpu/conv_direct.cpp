@@ -24,19 +24,37 @@ i64 block_bytes(const ProductKernels& kernels) { return (kernels.amx() ? 800 : k
 
 /// The steps that are summed in registers: 24 KB of AVX2's weights. Starting again from zero also keeps long sums
 /// accurate.
-i64 most_steps(const ProductKernels& kernels) { return kernels.amx() ? 768 : 384; }
+i64 most_steps(const ProductKernels& kernels) {
+  return kernels.amx() ? 768 : kernels.panel == 3 * kernels.lanes ? 256 : 384;
+}
 
 ProductKernels kernels_for(const ConvProblem& p) {
-  const ProductKernels kernels = product_kernels(p.dtype(), p.in_channels() % 2 == 0);
+  ProductKernels kernels = product_kernels(p.dtype(), p.in_channels() % 2 == 0);
   // With fewer channels, AMX would multiply little but zeros.
-  return kernels.amx() && p.in_channels() < 6 ? product_kernels(p.dtype(), false) : kernels;
+  if (kernels.amx()) return p.in_channels() < 6 ? product_kernels(p.dtype(), false) : kernels;
+  // A last panel of one vector takes nearly as long as one of two.
+  const int vectors = ceil_div(p.out_channels(), kernels.lanes);
+  if (kernels.panel == 2 * kernels.lanes && vectors % 2 == 1 && vectors % 3 != 1 && vectors < 16) {
+    kernels.panel = 3 * kernels.lanes;
+    kernels.tile_rows = 4;
+  }
+  return kernels;
+}
+
+/// Whether the only post-op is a bias that the kernel can start its sums from.
+bool starts_from_bias(const ConvProblem& p, const ProductKernels& kernels) {
+  if (p.post.size() != 1 || kernels.amx()) return false;
+  const PostStep& step = p.post[0];
+  return step.kind == PostKind::add && step.form == PostForm::value && step.a == 1 &&
+         step.other.dtype == sum_type(p.dtype()) && pixel_strides(step.other) == Pixels{} &&
+         step.other.strides[ConvProblem::kChannel] == 1;
 }
 
 /// The words of a pixel.
 i64 words_of(const ConvProblem& p, const ProductKernels& kernels) { return p.in_channels() / (kernels.pairs ? 2 : 1); }
 
 bool packs_ahead(const ConvProblem& p, const Blocking& blocking) {
-  return p.constant != nullptr || blocking.pixels.count() > kFewBoxes;
+  return p.constant != nullptr || blocking.pixels.count() > kFewBoxes || mixes_phases(p);
 }
 
 /// Whether x is a patch as it lies: a matrix of the kernel's words, whose boxes a Row can span, and whose rows do not
@@ -85,6 +103,7 @@ class Direct final : public ConvMethod {
     const i64 pixels = blocking.pixels.box_volume();
     patch_at_ = scratch.reserve(patch_elements_ + (kernels.unit - 1) * pitches_.pixel, size_of(type_));
     writes_y = may_write_y && can_sum_in_y(p, p.out_channels(), kernels.lanes);
+    adds_bias = writes_y && starts_from_bias(p, kernels);
     sums_at_ = scratch.reserve(writes_y ? 0 : pixels * sum_pitch(blocking.range), size_of(type_));
     rows_at_ = scratch.reserve(pixels, sizeof(Row));
     if (ahead) {
@@ -100,8 +119,7 @@ class Direct final : public ConvMethod {
     const auto [first, size] = pieces_.at(piece);
     for (i64 index = first[0]; index < first[0] + size[0]; ++index) {
       const Panel panel = panels_.at(index);
-      for (const Phase& phase : packer_.taps().phases)
-        packer_.pack(weight, panel, phase, first[1], size[1], packed + start_of(panel, phase, first[1]));
+      packer_.pack(weight, panel, first[1], size[1], packed + panels_.start(panel) * packer_.depth());
     }
   }
 
@@ -113,8 +131,10 @@ class Direct final : public ConvMethod {
     const Pixels strides = writes_y ? y_strides_ : dense_strides(task.box.size, sum_pitch(task.channels));
     set_sums(block, sums, strides, 1);
     if (patch_.has_gaps()) std::memset(sums.data, 0, task.box.size[0] * strides[0] * size_of(type_));
-    if (!task.same_box) patch_.clear(task.box, patch, patch_elements_);
+    patch_.clear(task.box, patch, patch_elements_, task.last_box);
 
+    // Into y there is one phase, whose rows follow from the size of the box.
+    const bool listed = writes_y && task.last_box && task.last_box->size == task.box.size;
     const AmxScope scope(kernels_.amx());
     for (i64 input = 0; input < words_; input += chunk_) {
       const Elements x = task.x + (task.group * words_ + input) * channel_stride_;
@@ -126,7 +146,8 @@ class Direct final : public ConvMethod {
         patch_.stage(task.box, x, words, kernels_.pairs, patch, pitches_);
       }
       for (const Phase& phase : packer_.taps().phases) {
-        const int count = patch_.list_rows(patch_.outputs(task.box, phase), pitches_.pixel, strides, rows);
+        const int count = listed ? static_cast<int>(task.box.volume())
+                                 : patch_.list_rows(patch_.outputs(task.box, phase), pitches_.pixel, strides, rows);
         if (count == 0) continue;
         multiply(task, phase, input,
                  {.x = patch,
@@ -168,6 +189,7 @@ class Direct final : public ConvMethod {
       }
       Product product = whole;
       product.sums = whole.sums + channel;
+      if (adds_bias) product.bias = (task.bias + panel.first_output).data;
       for (i64 step = 0; step < depth; step += steps) {
         product.offsets = whole.offsets + step;
         product.steps = static_cast<int>(lesser(steps, depth - step));
@@ -230,11 +252,13 @@ double cycles_of(const ConvProblem& p, const ProductKernels& kernels, const Bloc
                                  ? cost::streaming(products, bytes, bytes * b.ranges() * b.groups, threads)
                                  : products + depth * vectors * 2 * cost::kTranspose;
   // Each piece of a row begins with a wait for memory.
+  const double copying = reads_in_place(p, kernels, b) ? 0 : inputs / kernels.lanes * cost::stage(p, kernels.lanes);
   const double staging = patch.volume() *
-                         (inputs / kernels.lanes * cost::stage(p, kernels.lanes) +
-                          inputs * 3 * cost::shared_byte(threads) + (chunks - 1) * cost::kCall + 2) /
+                         (copying + inputs * 3 * cost::shared_byte(threads) + (chunks - 1) * cost::kCall + 2) /
                          (chunks > 1 ? 1 : lesser<double>(b.ranges(), b.rounds(threads)));
-  const double finishing = cost::finish(p, b, kernels.lanes);
+  const bool finished = can_sum_in_y(p, p.out_channels(), kernels.lanes) && b.range == b.channels &&
+                        (p.post.empty() || starts_from_bias(p, kernels));
+  const double finishing = finished ? 0 : cost::finish(p, b, kernels.lanes);
   const double packing =
       p.constant == nullptr && packs_ahead(p, b) ? depth * vectors * b.ranges() * b.groups * 3 * cost::kTranspose : 0;
   return packing / threads + b.rounds(threads) * (multiplying + staging + finishing + cost::kTask * phases);

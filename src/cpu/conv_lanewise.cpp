@@ -101,7 +101,7 @@ class ChannelLanes final : public Lanewise {
     const Pixels strides = dense_strides(size, staggered(round_up(task.channels, width_)));
     set_sums(block, sums, strides, 1);
     if (patch_.has_gaps()) std::memset(sums.data, 0, size[0] * strides[0] * size_of(type_));
-    if (!task.same_box) patch_.clear(task.box, {task.scratch + staged_at_, type_}, patch_.pixels() * staged_pitch_);
+    patch_.clear(task.box, {task.scratch + staged_at_, type_}, patch_.pixels() * staged_pitch_, task.last_box);
     for (i64 channel = 0; channel < task.channels; channel += width_) {
       fill_planes(task, task.channel + channel, lesser(width_, task.channels - channel));
       for (const Phase& phase : packer_.taps().phases) {
@@ -150,7 +150,7 @@ class PixelLanes final : public Lanewise {
     const Pixels strides = strides_of(size);
     const i64 channel_pitch = size[0] * strides[0];
     set_sums(block, sums, strides, channel_pitch);
-    if (!task.same_box) patch_.clear(task.box, planes, packer_.inputs() * pitches_.channel);
+    patch_.clear(task.box, planes, packer_.inputs() * pitches_.channel, task.last_box);
 
     const i64 vectors = ceil_div(size[3], kernels_.lanes);
     const bool down = patch_.axis(2).length > 1;

@@ -39,11 +39,12 @@ struct ConvTask {
   i64 group;
   i64 channel;  ///< The first, within the group.
   i64 channels;
-  bool same_box;    ///< As in this thread's last task, whose scratch is as it left it.
-  bool same_input;  ///< The box and the group.
+  std::optional<PixelBox> last_box;  ///< Of this thread's last task, whose scratch is as it left it.
+  bool same_input;                   ///< Whether that had the same box and group.
   Elements x;
   Elements y;  ///< Only for a method that writes_y.
   Elements weight;
+  Elements bias;    ///< Only for a method that adds_bias.
   Elements packed;  ///< Null if the weight is not packed ahead.
   std::byte* scratch;
 };
@@ -81,6 +82,7 @@ class ConvMethod {
   Packing packing;
   ScratchLayout scratch;
   bool writes_y = false;
+  bool adds_bias = false;  ///< Which is the only post-op.
 };
 
 struct ConvAlgorithm {
@@ -163,7 +165,9 @@ inline double stage(const ConvProblem& p, int lanes) {
 /// memory.
 inline double finish(const ConvProblem& p, const Blocking& b, int lanes) {
   const i64 pixels = b.pixels.box_volume();
-  const i64 run = p.y.strides[ConvProblem::kChannel] == 1 ? b.range : pixels;
+  const i64 run = p.y.strides[ConvProblem::kChannel] != 1       ? pixels
+                  : b.range == p.y.strides[ConvProblem::kWidth] ? b.range * b.pixels.box[ConvProblem::kWidth]
+                                                                : b.range;
   return static_cast<double>(pixels * ceil_div(b.range, lanes)) *
          (kCopy + kCall * lanes / static_cast<double>(greater(run, lanes)));
 }

@@ -77,7 +77,7 @@ class PixelPanels final : public ConvMethod {
     const Elements sums{task.scratch + sums_at_, DType::f32};
     const i64 inputs = weight_.shape[ConvProblem::kIn];
     set_sums(block, sums, patch_.strides(), sum_pitch_);
-    if (!task.same_box) patch_.clear(task.box, patch, inputs * pitches_.channel);
+    patch_.clear(task.box, patch, inputs * pitches_.channel, task.last_box);
     if (!task.same_input)
       patch_.stage(task.box, task.x + task.group * inputs * channel_stride_, inputs, false, patch, pitches_);
 

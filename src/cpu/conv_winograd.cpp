@@ -197,7 +197,7 @@ class Winograd final : public ConvMethod {
 
   void transform_inputs(const ConvTask& task) const {
     float* const patch = floats(task, patch_at_);
-    if (!task.same_box) patch_.clear(task.box, elements(patch), stacked_pixels_ * chunk_);
+    patch_.clear(task.box, elements(patch), stacked_pixels_ * chunk_, task.last_box);
     for (i64 input = 0; input < packer_.inputs(); input += chunk_) {
       const i64 inputs = lesser(chunk_, packer_.inputs() - input);
       patch_.stage(task.box, task.x + (task.group * packer_.inputs() + input) * channel_stride_, inputs, false,
@@ -256,7 +256,8 @@ class Winograd final : public ConvMethod {
 
   /// The transforms spread a NaN or an Inf over its whole tile, and can overflow where the result does not.
   void compute_directly(ConvTask task, Block& block) const {
-    task.same_box = task.same_input = false;
+    task.last_box.reset();
+    task.same_input = false;
     task.packed.data = nullptr;
     task.scratch += direct_at_;
     direct_->compute(task, block);

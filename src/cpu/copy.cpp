@@ -5,6 +5,7 @@
 #include <hwy/foreach_target.h>
 
 #include <cstring>
+#include <utility>
 
 #include "cpu/microkernel-inl.hpp"
 
@@ -103,11 +104,22 @@ void copy_singly(const Matrix& from, const Matrix& to, int rows, int columns) {
     T* target = to.start.as<T>();
     const i64 down = from.row_stride;
     const i64 pitch = to.row_stride;
+    i64 row = 0;
+    // Four move at once. The spare one lies before the next pixel's end, and that pixel then takes its place.
+    if (pitch == 3 && down >= 3) {
 #pragma GCC unroll 4
-    for (i64 row = 0; row < rows; ++row) std::memcpy(target + row * pitch, source + row * down, 3 * sizeof(T));
+      for (; row < rows - 1; ++row) std::memcpy(target + row * 3, source + row * down, 4 * sizeof(T));
+    }
+#pragma GCC unroll 4
+    for (; row < rows; ++row) std::memcpy(target + row * pitch, source + row * down, 3 * sizeof(T));
     return;
   }
-  if (rows > columns) return copy_singly<T>(from.transposed(), to.transposed(), columns, rows);
+  // The inner loop takes the side with the shorter strides, if that is long enough to pay for a loop.
+  const auto rank = [](i64 count, i64 a, i64 b) {
+    return std::pair(lesser<i64>(count, 8), -std::abs(a) - std::abs(b));
+  };
+  if (rank(rows, from.row_stride, to.row_stride) > rank(columns, from.column_stride, to.column_stride))
+    return copy_singly<T>(from.transposed(), to.transposed(), columns, rows);
   for (int row = 0; row < rows; ++row) {
     const T* const source = from.start.as<T>() + row * from.row_stride;
     T* const target = to.start.as<T>() + row * to.row_stride;

@@ -9,10 +9,30 @@ namespace fusium::cpu {
 
 using enum ConvProblem::WeightDimension;
 
+namespace {
+constexpr int kMostMixedTaps = 128;
+constexpr std::size_t kMostRowBytes = 256;
+}  // namespace
+
+bool taps_adjoin(const ConvProblem& p) {
+  i64 taps = 1;
+  for (int axis = 2; axis >= 0; taps *= p.axes[axis--].taps) {
+    if (p.axes[axis].taps > 1 && p.weight.strides[2 + axis] != taps) return false;
+  }
+  return true;
+}
+
+bool mixes_phases(const ConvProblem& p) {
+  const auto has_phases = [](const ConvAxis& axis) { return axis.taps > 1 && axis.dilation % axis.stride != 0; };
+  return p.transposed && p.groups() == 1 && p.taps() >= 4 && p.taps() <= kMostMixedTaps && taps_adjoin(p) &&
+         std::ranges::any_of(p.axes, has_phases);
+}
+
 PanelPacker::PanelPacker(const ConvProblem& problem, const Patch& patch, bool pairs, int unit)
     : weight_(problem.weight),
       taps_(patch.taps(problem.weight)),
       phases_{patch.axis(1).phases(), patch.axis(2).phases(), patch.axis(3).phases()},
+      mixes_phases_(mixes_phases(problem)),
       pairs_(pairs),
       unit_(unit),
       inputs_(problem.in_channels() / (pairs ? 2 : 1)) {}
@@ -67,9 +87,37 @@ void PanelPacker::pack(Elements weight, const Panel& panel, const Phase& phase, 
   }
 }
 
-void PanelPacker::pack(Elements weight, const Panel& panel, Elements target) const {
-  for (const Phase& phase : taps_.phases)
-    pack(weight, panel, phase, 0, inputs(), target + phase.begin * inputs() * panel.width);
+void PanelPacker::pack(Elements weight, const Panel& panel, i64 first_input, i64 inputs, Elements target) const {
+  if (mixes_phases_) return pack_filters(weight, panel, first_input, inputs, target);
+  for (const Phase& phase : taps_.phases) {
+    pack(weight, panel, phase, first_input, inputs,
+         target + (phase.begin * this->inputs() + first_input * phase.count) * panel.width);
+  }
+}
+
+/// Transposes the filters of one input channel at a time, and deals their taps out to the phases.
+void PanelPacker::pack_filters(Elements weight, const Panel& panel, i64 first_input, i64 inputs,
+                               Elements target) const {
+  alignas(64) std::array<std::byte, kMostMixedTaps * kMostRowBytes> room;
+  const auto taps = static_cast<int>(taps_.list.size());
+  const auto outputs = static_cast<int>(panel.outputs);
+  const std::size_t row_bytes = panel.width * size_of(target.dtype);
+  const Matrix rows{{room.data(), target.dtype}, panel.width, 1};
+  for (i64 input = first_input; input < first_input + inputs; ++input) {
+    if (input == first_input || input == inputs_) std::memset(room.data(), 0, taps * row_bytes);
+    if (input < inputs_) {
+      const i64 offset = panel.first_output * weight_.strides[kOut] + input * weight_.strides[kIn] * (pairs_ ? 2 : 1);
+      const Matrix filters{weight + offset, 1, weight_.strides[kOut]};
+      pairs_ ? copy_pairs(filters, weight_.strides[kIn], rows, taps, outputs) : copy(filters, rows, taps, outputs);
+    }
+    for (const Phase& phase : taps_.phases) {
+      for (int tap = 0; tap < phase.count; ++tap) {
+        const i64 row = phase.begin * this->inputs() + (input / unit_ * phase.count + tap) * unit_ + input % unit_;
+        std::memcpy(target.data + row * row_bytes, room.data() + taps_.list[phase.begin + tap].weight * row_bytes,
+                    row_bytes);
+      }
+    }
+  }
 }
 
 std::string PanelPacker::format(std::string_view name, i64 width, i64 lanes) const {

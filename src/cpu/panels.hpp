@@ -38,6 +38,12 @@ struct PanelGrid {
   [[nodiscard]] i64 total_width() const { return groups * round_up(outputs, lanes); }
 };
 
+/// Whether a filter's taps follow each other in the weight, as they do with channels first.
+bool taps_adjoin(const ConvProblem& problem);
+
+/// Whether a dense filter's taps adjoin and belong to several phases, so that packing one phase reads all the weight.
+bool mixes_phases(const ConvProblem& problem);
+
 class PanelPacker {
  public:
   /// With `pairs`, an input channel here is two of the problem's. Zeros complete the last unit.
@@ -46,8 +52,10 @@ class PanelPacker {
   /// Packs whole units of input channels, of one phase.
   void pack(Elements weight, const Panel& panel, const Phase& phase, i64 first_input, i64 inputs,
             Elements target) const;
+  /// The same of every phase, into their places among the depth() rows from `target` on.
+  void pack(Elements weight, const Panel& panel, i64 first_input, i64 inputs, Elements target) const;
   /// Packs all depth() rows.
-  void pack(Elements weight, const Panel& panel, Elements target) const;
+  void pack(Elements weight, const Panel& panel, Elements target) const { pack(weight, panel, 0, inputs(), target); }
 
   [[nodiscard]] const Taps& taps() const { return taps_; }
   [[nodiscard]] i64 inputs() const { return round_up(inputs_, unit_); }
@@ -56,9 +64,12 @@ class PanelPacker {
   [[nodiscard]] std::string format(std::string_view name, i64 width, i64 lanes) const;
 
  private:
+  void pack_filters(Elements weight, const Panel& panel, i64 first_input, i64 inputs, Elements target) const;
+
   TensorDesc weight_;
   Taps taps_;
   std::array<int, 3> phases_;
+  bool mixes_phases_;
   bool pairs_;
   i64 unit_;
   i64 inputs_;

@@ -100,12 +100,15 @@ Taps Patch::taps(const TensorDesc& weight) const {
   return taps;
 }
 
-void Patch::clear(const PixelBox& box, Elements target, i64 elements) const {
-  for (int i = 0; i < 4; ++i) {
-    const PatchAxis& axis = axes_[i];
+void Patch::clear(const PixelBox& box, Elements target, i64 elements, const std::optional<PixelBox>& last) const {
+  const auto pads = [](const PatchAxis& axis, i64 origin) {
     const auto [low, high] =
-        std::minmax({axis.segment_start(box.origin[i], 0), axis.segment_start(box.origin[i], axis.segments - 1)});
-    if (low < 0 || high + (axis.length - 1) * axis.input_step() >= axis.axis.in) {
+        std::minmax({axis.segment_start(origin, 0), axis.segment_start(origin, axis.segments - 1)});
+    return low < 0 || high + (axis.length - 1) * axis.input_step() >= axis.axis.in;
+  };
+  for (int i = 0; i < 4; ++i) {
+    // Along an axis where the last box had the same origin, it left the same zeros.
+    if (!(last && last->origin[i] == box.origin[i]) && pads(axes_[i], box.origin[i])) {
       std::memset(target.data, 0, elements * size_of(target.dtype));
       return;
     }

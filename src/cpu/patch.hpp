@@ -3,6 +3,7 @@
 // know nothing of layout, type, stride, dilation or padding.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/conv_problem.hpp"
@@ -106,8 +107,9 @@ class Patch {
   [[nodiscard]] bool has_gaps() const;
   [[nodiscard]] Taps taps(const TensorDesc& weight) const;
 
-  /// Zeros the patch if it has padding. Staging leaves the padding alone, so once serves all of a box's channels.
-  void clear(const PixelBox& box, Elements target, i64 elements) const;
+  /// Zeros the patch if it has padding. Staging leaves the padding alone, so once serves all of a box's channels,
+  /// and the next box too if the patch was `last` staged for a box with the same padding.
+  void clear(const PixelBox& box, Elements target, i64 elements, const std::optional<PixelBox>& last = {}) const;
   /// Copies `channels` channels from `x` on. With `pairs`, they are pairs of bf16.
   void stage(const PixelBox& box, Elements x, i64 channels, bool pairs, Elements target, Pitches pitches) const;
 

@@ -69,6 +69,10 @@ HWY_INLINE void multiply_tile(const Product& p, const Row* rows, bool add, const
     tile.for_each([&](int row, int vector) FUSIUM_LAMBDA {
       tile.sums[row][vector] = hn::Add(tile.sums[row][vector], hn::LoadU(tag, sums[row] + vector * kLanesOf<Real>));
     });
+  } else if (const auto* const bias = reinterpret_cast<const Real*>(p.bias)) {
+    tile.for_each([&](int row, int vector) FUSIUM_LAMBDA {
+      tile.sums[row][vector] = hn::Add(tile.sums[row][vector], hn::LoadU(tag, bias + vector * kLanesOf<Real>));
+    });
   }
   tile.for_each([&](int row, int vector)
                     FUSIUM_LAMBDA { hn::StoreU(tile.sums[row][vector], tag, sums[row] + vector * kLanesOf<Real>); });
@@ -80,12 +84,14 @@ HWY_NOINLINE const std::byte* multiply_tiles(const Product& product, const Row* 
                                              const std::byte* next, i64 next_step) {
   // A short sum is over before memory has taken its results.
   constexpr int kAhead = 4 * kRows;
+  constexpr int kLines = ceil_div(kVectors * kLanes, 16);
   const bool brief = product.steps <= 32;
   for (; rows != end; rows += kRows) {
-    for (int row = kAhead; brief && row < lesser<i64>(kAhead + kRows, end - rows); ++row) {
-      __builtin_prefetch(product.x.as<Real>() + rows[row].x);
-      for (int i = 0; i < kVectors; ++i)
-        __builtin_prefetch(product.sums.as<Real>() + rows[row].sum + i * kLanesOf<Real>, 1);
+    if (brief && end - rows >= kAhead + kRows) {
+      for_each_pair<kRows, kLines>([&](int row, int line) FUSIUM_LAMBDA {
+        if (line == 0) __builtin_prefetch(product.x.as<Real>() + rows[kAhead + row].x);
+        __builtin_prefetch((product.sums.as<Real>() + rows[kAhead + row].sum) + line * (64 / sizeof(Real)), 1);
+      });
     }
     multiply_tile<Real, kKind, kRows, kVectors>(product, rows, add, next, next_step);
   }
@@ -94,11 +100,12 @@ HWY_NOINLINE const std::byte* multiply_tiles(const Product& product, const Row* 
 
 template <class Real, Words32 kKind>
 void multiply(const Product& p, int vectors, bool add, const std::byte* next) {
-  static constexpr auto kTiles = table_of<kTileVectors>([]<int kVectors>() {
-    return table_of<kTileRows>([]<int kRows>() { return &multiply_tiles<Real, kKind, kRows, kVectors>; });
+  static constexpr auto kTiles = table_of<greater(kTileVectors, 3)>([]<int kVectors>() {
+    return table_of<kTileRows>(
+        []<int kRows>() { return &multiply_tiles<Real, kKind, lesser(kRows, kMaxRows<kVectors>), kVectors>; });
   });
   // Tiles differ by at most a row: a small one has too few sums to hide their latency.
-  const int tiles = ceil_div(p.row_count, kTileRows);
+  const int tiles = vectors > kTileVectors ? ceil_div(p.row_count, kMaxRows<3>) : ceil_div(p.row_count, kTileRows);
   const int rows = p.row_count / tiles;
   const Row* const smaller = p.rows + p.row_count % tiles * (rows + 1);
   // They share the fetching, each at most a line in a step.

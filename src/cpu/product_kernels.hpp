@@ -16,8 +16,9 @@ struct Product {
   int steps;
   Elements weights;
   Elements sums;
-  int x_pitch = 0;      ///< Between neighbouring pixels. Only AMX needs it.
-  bool x_ends = false;  ///< Whether nothing may be read after the last row. The rows are then neighbours.
+  int x_pitch = 0;                  ///< Between neighbouring pixels. Only AMX needs it.
+  bool x_ends = false;              ///< Whether nothing may be read after the last row. The rows are then neighbours.
+  const std::byte* bias = nullptr;  ///< Sums that `multiply` does not add to start from these, except on AMX.
 };
 
 /// Evenly spaced vectors in x and in the sums.
@@ -46,6 +47,7 @@ struct ProductKernels {
   [[nodiscard]] bool amx() const { return unit > 1; }
 
   /// The matrix main loop: x is a scalar, and a step's weights are `vectors` vectors. With `add`, it adds to the sums.
+  /// Except on AMX, it takes three vectors even if a panel is two, and then has four rows in a tile.
   /// Meanwhile it fetches as many weights from `next` on, unless that is null.
   void (*multiply)(const Product& product, int vectors, bool add, const std::byte* next);
   /// Makes the `steps` of such weights from the f32 at source + offsets[i]. After the last offset come zeros.

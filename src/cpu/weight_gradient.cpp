@@ -5,6 +5,7 @@
 
 #include "core/parallel.hpp"
 #include "cpu/gradient_method.hpp"
+#include "cpu/panels.hpp"
 #include "cpu/planners.hpp"
 
 namespace fusium::cpu {
@@ -94,11 +95,16 @@ class WeightGradientStep final : public Step {
         (tile.origin[kGroups] * strides[ConvProblem::kGroup] + tile.origin[kOutputs] * strides[ConvProblem::kOut] +
          tile.origin[kInputs] * strides[ConvProblem::kIn]);
     const i64 outputs = tile.size[b_.lane_dimension()];
+    // With channels first, the weight has its rows in the order of the sums.
+    const bool in_order = (tile.size[kInputs] == 1 || strides[ConvProblem::kIn] == b_.p.taps()) && taps_adjoin(b_.p);
+    const i64 passes = in_order ? 1 : b_.p.taps();
     for (i64 output = 0; output < outputs; output += b_.panel, sums = sums + b_.panel_sums()) {
-      for (i64 tap = 0; tap < b_.p.taps(); ++tap) {
-        copy({sums + tap * b_.panel, b_.p.taps() * b_.panel, 1},
-             {corner + (output * lane_stride + b_.taps.list[tap].weight), strides[ConvProblem::kIn], lane_stride},
-             static_cast<int>(tile.size[kInputs]), static_cast<int>(lesser(outputs - output, b_.panel)));
+      for (i64 tap = 0; tap < passes; ++tap) {
+        copy({sums + tap * b_.panel, passes * b_.panel, 1},
+             {corner + (output * lane_stride + b_.taps.list[tap].weight), in_order ? 1 : strides[ConvProblem::kIn],
+              lane_stride},
+             static_cast<int>(tile.size[kInputs] * b_.p.taps() / passes),
+             static_cast<int>(lesser(outputs - output, b_.panel)));
       }
     }
   }

@@ -29,7 +29,7 @@ class RandomProblem {
     const int groups = pick({1, 1, 1, 1, 2, 5, 32, 35});
     const bool depthwise = groups > 1 && pick({false, true});
     const int in = depthwise ? 1 : groups == 1 ? pick({1, 3, 8, 34, 70}) : pick({1, 2, 4, 5, 6});
-    const int out = depthwise ? 1 : groups == 1 ? pick({1, 3, 16, 41, 48, 70}) : pick({1, 2, 4, 7});
+    const int out = depthwise ? 1 : groups == 1 ? pick({1, 3, 16, 24, 40, 41, 48, 70}) : pick({1, 2, 4, 7});
     Dims weight{groups, out};
     for (int i = 0; i < 3; ++i) {
       ConvAxis& axis = problem.axes[i];
@@ -46,9 +46,10 @@ class RandomProblem {
     problem.weight = laid_out(dtype, weight, 5);
     Dims operand = y;
     const bool like_bias = pick({false, true});  // Only then may sums be kept in y.
-    for (int d = 0; d < 5; ++d) operand[d] = like_bias && d < 4 ? 1 : pick({i64{1}, y[d]});
-    problem.post = {{.kind = PostKind::sub,
-                     .a = 2,
+    const bool bias = like_bias && pick({false, true});
+    for (int d = 0; d < 5; ++d) operand[d] = like_bias && d < 4 ? 1 : bias ? y[d] : pick({i64{1}, y[d]});
+    problem.post = {{.kind = bias ? PostKind::add : PostKind::sub,
+                     .a = bias ? 1.0 : 2.0,
                      .reversed = pick({false, true}),
                      .other = broadcast_to(laid_out(dtype, operand, 4), y)}};
     for (const TensorDesc& desc : {problem.x, problem.weight, problem.post[0].other}) {
@@ -127,7 +128,7 @@ class RandomProblem {
 TEST(ConvMethods, AgreeWithTheReferenceOnCpu) {
   const auto& algorithms = cpu::kConvAlgorithms;
   std::array<int, cpu::kConvAlgorithms.size()> runs{};
-  for (unsigned seed = 0; seed < 500; ++seed) {
+  for (unsigned seed = 0; seed < 700; ++seed) {
     RandomProblem c(seed);
     if (c.multiply_adds() > 1e7) continue;
     const auto expected = c.result_of([&](const Arguments& arguments) { reference::run(c.problem, arguments, 1); }, 0);
