@@ -102,6 +102,27 @@ class ConvStep final : public Step {
   i64 thread_bytes_ = 0;
 };
 
+/// With channels last, the taps of windows that do not overlap along the width are just more channels, which are staged
+/// in longer runs.
+std::optional<ConvProblem> fold_width(const ConvProblem& p) {
+  using enum ConvProblem::Dimension;
+  const ConvAxis& axis = p.axes[2];
+  const i64 channels = p.in_channels();
+  if (p.transposed || p.groups() > 1 || axis.taps == 1 || axis.taps > axis.stride || axis.dilation > 1 ||
+      axis.before != 0 || axis.span(axis.out) > axis.in || p.x.strides[kChannel] != 1 ||
+      p.x.strides[kWidth] != channels || p.weight.strides[ConvProblem::kIn] != 1 ||
+      p.weight.strides[kWidth + 1] != channels)
+    return std::nullopt;
+  ConvProblem folded = p;
+  folded.axes[2] = {.in = axis.out, .out = axis.out};
+  folded.x.shape[kWidth] = axis.out;
+  folded.x.strides[kWidth] = axis.out > 1 ? channels * axis.stride : 0;
+  folded.x.shape[kChannel] = folded.weight.shape[ConvProblem::kIn] = channels * axis.taps;
+  folded.weight.shape[kWidth + 1] = 1;
+  folded.weight.strides[kWidth + 1] = 0;
+  return folded;
+}
+
 }  // namespace
 
 PixelGrid pixel_grid(const ConvProblem& problem, i64 pixels, i64 widest, const Pixels& unit) {
@@ -146,6 +167,7 @@ ConvChoice choose_method(const ConvProblem& problem, int threads) {
 
 std::unique_ptr<Step> prepare(const ConvProblem& problem, int threads) {
   if (problem.x.elements() == 0) return prepare_empty_sum(problem, threads);
+  if (const auto folded = fold_width(problem)) return prepare(*folded, threads);
   const auto [best, blocking] = choose_method(problem, threads);
   if (threads > 1 && blocking.cycles < 2 * kWaking) {
     const ConvChoice alone = choose_method(problem, 1);

@@ -76,8 +76,11 @@ Pitches patch_pitches(const ConvProblem& p, const ProductKernels& kernels, const
     return {.pixel = p.x.strides[ConvProblem::kWidth] / (kernels.pairs ? 2 : 1), .channel = 1};
   // Too few channels to fill a vector are staged faster as planes, if that is how x has them.
   const bool planes = p.in_channels() < kernels.lanes && p.x.strides[ConvProblem::kWidth] == 1 && !kernels.pairs;
-  return planes ? Pitches{.pixel = 1, .channel = patch.pixels()}
-                : Pitches{.pixel = staggered(round_up(b.chunk, kernels.unit)), .channel = 1};
+  if (planes) return {.pixel = 1, .channel = patch.pixels()};
+  // Steps go from segment to segment, and many of those must not share a few sets of L1.
+  const i64 pitch = staggered(round_up(b.chunk, kernels.unit));
+  const bool crowded = !kernels.amx() && patch.segments() > 4 && patch.pixels() / patch.segments() * pitch % 256 == 0;
+  return {.pixel = crowded ? b.chunk | 1 : pitch, .channel = 1};
 }
 
 class Direct final : public ConvMethod {

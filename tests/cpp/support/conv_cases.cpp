@@ -267,6 +267,8 @@ std::vector<ConvCase> other_cases() {
        .kernel = 16,
        .options = {.stride = 16},
        .layout = first},
+      {.name = "patchify_last", .in = 3, .out = 40, .size = {114, 227}, .kernel = 14, .options = {.stride = 14}},
+      {.name = "windows_with_gaps", .in = 5, .out = 24, .size = {9, 3}, .kernel = 2, .options = {.stride = 3}},
       {.name = "stem_first",
        .in = 3,
        .size = {33, 31},
