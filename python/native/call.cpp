@@ -159,7 +159,7 @@ void Call::output(nb::handle out) {
     layout_ = nb::cast<Layout>(out);
   }
   has_output_ = !out.is_none() && !layout_ && !rule_.is_valid();
-  option(rule_.ptr());
+  option(reinterpret_cast<std::uintptr_t>(rule_.ptr()));
   option(layout_);
   option(has_output_);
   if (has_output_) input("out", out);

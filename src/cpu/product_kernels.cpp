@@ -178,7 +178,8 @@ HWY_NOINLINE void lanewise_tile(const Product& p, const Line& line, const PixelO
   const int* const offsets = p.offsets;
   const Real* weights = p.weights.as<Real>();
   constexpr int kMostVectors = !kIndirect ? 1 : kRun == 1 ? kDeepTile : kPointerVectors<kRun>;
-  const auto multiply_vectors = [&]<int kVectors>(i64 first, const auto& load_at, const auto& store_at) FUSIUM_LAMBDA {
+  const auto multiply_vectors = [&]<int kVectors>(i64 first, [[maybe_unused]] const auto& load_at,
+                                                  const auto& store_at) FUSIUM_LAMBDA {
     const i64 channel = first * kWidth;
     Tile<kCount, kVectors, Words32::floats, Real> tile;
     const i64 share = kCount * kVectors * next_step;

@@ -28,7 +28,7 @@ def _stock_layout(x: Tensor, weight: Tensor, geometry: Geometry) -> Layout:
 @functools.cache
 def _rule_under(*_libraries: bool) -> LayoutRule:
     """A plan keeps a rule's answer, so each choice of PyTorch's libraries has a rule of its own."""
-    return lambda *operands: _stock_layout(*operands)
+    return lambda *operands: _stock_layout(*operands)  # noqa: PLW0108
 
 
 def stock_layout() -> LayoutRule:

@@ -15,7 +15,7 @@ from fusium.torch._stats import SERVED
 
 X, WEIGHT, BIAS = range(3)
 LayoutRule = Callable[[Tensor, Tensor, Geometry], _native.Layout]
-"""A function of x, the weight and the geometry. It is asked when a plan is built, and not by the calls that reuse it."""
+"""A function of x, the weight and the geometry. It is asked when a plan is built, not by the calls that reuse it."""
 
 
 def allows_tf32(x: Tensor, geometry: Geometry | None) -> bool:
