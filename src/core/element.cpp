@@ -45,7 +45,14 @@ HWY_INLINE double load_as(const void* data, DType dtype, i64 index) {
 double load_element(const void* data, DType dtype, i64 index) { return load_as(data, dtype, index); }
 
 void load_elements(const void* data, DType dtype, i64 first, i64 stride, std::span<double> values) {
-  for (i64 i = 0; i < std::ssize(values); ++i) values[i] = load_as(data, dtype, first + i * stride);
+  const auto load_all = [&](DType type) __attribute__((always_inline)) {
+    for (i64 i = 0; i < std::ssize(values); ++i) values[i] = load_as(data, type, first + i * stride);
+  };
+  // The usual types each get a loop without the switch.
+  if (dtype == DType::f32) return load_all(DType::f32);
+  if (dtype == DType::bf16) return load_all(DType::bf16);
+  if (dtype == DType::f16) return load_all(DType::f16);
+  load_all(dtype);
 }
 
 void store_element(void* data, DType dtype, i64 index, double value) {

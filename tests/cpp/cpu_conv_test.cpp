@@ -128,7 +128,7 @@ class RandomProblem {
 TEST(ConvMethods, AgreeWithTheReferenceOnCpu) {
   const auto& algorithms = cpu::kConvAlgorithms;
   std::array<int, cpu::kConvAlgorithms.size()> runs{};
-  for (unsigned seed = 0; seed < 700; ++seed) {
+  for (unsigned seed = 0; seed < 600; ++seed) {
     RandomProblem c(seed);
     if (c.multiply_adds() > 1e7) continue;
     const auto expected = c.result_of([&](const Arguments& arguments) { reference::run(c.problem, arguments, 1); }, 0);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <random>
+#include <utility>
 
 #include "core/element.hpp"
 
@@ -13,15 +14,28 @@ namespace {
 constexpr std::size_t kGuardBytes = 512;
 constexpr std::byte kPoison{0xff};
 
+/// Calls body(index, offset) for each element, the last dimension fastest.
+template <class Body>
+void for_each_element(const TensorDesc& desc, const Body& body) {
+  Dims index = desc.shape;
+  for (int d = 0; d < desc.rank(); ++d) index[d] = 0;
+  i64 offset = 0;
+  for (i64 left = desc.elements(); left > 0; --left) {
+    body(index, offset);
+    for (int d = desc.rank() - 1; d >= 0; --d) {
+      if (++index[d] < desc.shape[d]) {
+        offset += desc.strides[d];
+        break;
+      }
+      offset -= (std::exchange(index[d], 0) - 1) * desc.strides[d];
+    }
+  }
+}
+
 }  // namespace
 
 void for_each_index(const Dims& shape, const std::function<void(const Dims&)>& body) {
-  Dims index = shape;
-  for (int d = 0; d < shape.size(); ++d) index[d] = 0;
-  for (i64 left = TensorDesc(DType::f32, shape).elements(); left > 0; --left) {
-    body(index);
-    for (int d = shape.size() - 1; d >= 0 && ++index[d] == shape[d]; --d) index[d] = 0;
-  }
+  for_each_element(TensorDesc(DType::f32, shape), [&](const Dims& index, i64) { body(index); });
 }
 
 HostTensor::HostTensor(const TensorDesc& desc)
@@ -34,8 +48,8 @@ i64 HostTensor::offset_of(const Dims& index) const {
 }
 
 void HostTensor::fill(const std::function<double(const Dims&)>& value) {
-  for_each_index(desc_.shape, [&](const Dims& index) {
-    store_element(&storage_[start_], desc_.dtype, offset_of(index), value(index));
+  for_each_element(desc_, [&](const Dims& index, i64 offset) {
+    store_element(&storage_[start_], desc_.dtype, offset, value(index));
   });
 }
 
@@ -56,15 +70,16 @@ double HostTensor::at(const Dims& index) const {
 
 std::vector<double> HostTensor::values() const {
   std::vector<double> result;
-  for_each_index(desc_.shape, [&](const Dims& index) { result.push_back(at(index)); });
+  result.reserve(desc_.elements());
+  for_each_element(
+      desc_, [&](const Dims&, i64 offset) { result.push_back(load_element(&storage_[start_], desc_.dtype, offset)); });
   return result;
 }
 
 bool HostTensor::surroundings_intact() const {
   std::vector<std::byte> rest = storage_;
   const std::size_t size = size_of(desc_.dtype);
-  for_each_index(desc_.shape,
-                 [&](const Dims& index) { std::fill_n(&rest[start_ + offset_of(index) * size], size, kPoison); });
+  for_each_element(desc_, [&](const Dims&, i64 offset) { std::fill_n(&rest[start_ + offset * size], size, kPoison); });
   return std::ranges::all_of(rest, [](std::byte b) { return b == kPoison; });
 }
 
