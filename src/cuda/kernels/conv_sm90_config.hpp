@@ -117,7 +117,7 @@ struct MirrorLayout {
   Divisor runs[5];  ///< 1 along a dimension that lies within a run.
   int run_count;
   bool by_consumers;  ///< Whether they move the runs themselves, which is quicker but overlaps nothing.
-  int run_axis;       ///< The outermost of those.
+  int run_axis;       ///< The outermost dimension within a run.
   int run_size;       ///< Along it, unless the output ends first.
 };
 
